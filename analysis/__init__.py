@@ -1,0 +1,1 @@
+"""From the database to oracle tables, selectors and reports."""

@@ -1,0 +1,1 @@
+"""Parts that the `collector` and `analysis` commands share."""

@@ -1,0 +1,68 @@
+"""Options that mean the same in every command."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from kerneloracle.schema.ops import MAX_DIMENSION
+from kerneloracle.schema.records import Origin
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+DIMENSION = click.IntRange(1, MAX_DIMENSION)
+
+db_option = click.option(
+    "--db",
+    metavar="URL|PATH",
+    help="PostgreSQL URL or SQLite file.  [default: $KERNELORACLE_DB, else kerneloracle.db]",
+)
+format_option = click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["table", "csv", "json"]),
+    default="table",
+    show_default=True,
+)
+
+_FILTERS: dict[str, dict[str, Any]] = {
+    "arch": {"help": "Only this architecture, such as gfx942, sm_90 or cpu."},
+    "num_cus": {
+        "type": click.IntRange(1, 2**31 - 1),
+        "metavar": "N",
+        "help": "Only this compute-unit count.",
+    },
+    "product": {"help": "Only this product name."},
+    "stack": {"help": "Only this software stack."},
+    "timing": {"help": "Only this timing method."},
+    "origin": {"type": click.Choice(Origin.ALL), "help": "Only results of this origin."},
+    "op": {"help": "Only this op, such as gemm or add."},
+    "dtype": {"help": "Only this input type, such as fp16 or fp8."},
+    "layout": {"help": "Only this layout, such as rcr."},
+    **{
+        name: {"type": DIMENSION, "metavar": "N", "help": f"Only this {name}."}
+        for name in ("batch", "m", "n", "k")
+    },
+}
+SCOPE_FILTERS = ("arch", "num_cus", "product", "stack", "timing", "origin", "op", "dtype", "layout")
+ALL_FILTERS = tuple(_FILTERS)
+
+
+def filter_options(names: tuple[str, ...] = SCOPE_FILTERS) -> Decorator:
+    """Adds one option for each name, and passes them to the command together as `filters: Filters`."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def with_filters(*arguments: Any, **options: Any) -> Any:
+            from kerneloracle.schema.views import Filters
+
+            filters = Filters(**{name: options.pop(name) for name in names})
+            return function(*arguments, filters=filters, **options)
+
+        for name in reversed(names):
+            click.option(f"--{name.replace('_', '-')}", **_FILTERS[name])(with_filters)
+        return with_filters
+
+    return decorate

@@ -1,0 +1,95 @@
+"""What the built-in ops cost. Bytes are a lower bound: each tensor crosses the memory bus once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kerneloracle.schema.dtypes import bytes_per_element
+from kerneloracle.schema.records import Problem
+
+GEMM_LAYOUTS = ("rcr", "rrr", "crr", "ccr")
+BROADCASTS = ("none", "bias", "interleaved")
+MAX_DIMENSION = 2**63 - 1
+
+
+class Cost(NamedTuple):
+    flops: float | None
+    bytes_moved: float | None
+
+
+def canonical_op(name: str) -> str:
+    return "gemm" if name.strip().lower() in ("gemm", "gemm_universal") else name.strip()
+
+
+def cost_of(problem: Problem) -> Cost:
+    """A figure is None when the op, one of its dimensions or the size of a dtype is unknown."""
+    try:
+        return _FORMULAS[problem.op](problem)
+    except KeyError:
+        return Cost(None, None)
+
+
+def _traffic_bytes(*tensors: tuple[float, str]) -> float | None:
+    total = 0.0
+    for num_elements, dtype in tensors:
+        size = bytes_per_element(dtype)
+        if size is None:
+            return None
+        total += num_elements * size
+    return total
+
+
+def _gemm_cost(problem: Problem) -> Cost:
+    batch, m, n, k = problem.batch, problem.m, problem.n, problem.k
+    traffic = _traffic_bytes(
+        (batch * m * k, problem.dtype), (batch * k * n, problem.dtype_b), (batch * m * n, problem.dtype_out)
+    )
+    return Cost(2.0 * batch * m * n * k, traffic)
+
+
+def _output_elements(problem: Problem) -> float:
+    return float(math.prod(problem.dims.values()))
+
+
+def _add_cost(problem: Problem) -> Cost:
+    """The output is (batch, m, n). A bias is (1, n); interleaved operands are (batch, 1, n) and (1, m, 1)."""
+    outputs = _output_elements(problem)
+    operands = {
+        "none": 2 * outputs,
+        "bias": outputs + problem.n,
+        "interleaved": problem.batch * problem.n + problem.m,
+    }[problem.variant.get("broadcast", "none")]
+    return Cost(outputs, _traffic_bytes((operands + outputs, problem.dtype)))
+
+
+def _where_cost(problem: Problem) -> Cost:
+    outputs = _output_elements(problem)
+    return Cost(outputs, _traffic_bytes((outputs, "bool"), (3 * outputs, problem.dtype)))
+
+
+def _lerp_cost(problem: Problem) -> Cost:
+    outputs = _output_elements(problem)
+    return Cost(3 * outputs, _traffic_bytes((4 * outputs, problem.dtype)))
+
+
+def _moe_cost(problem: Problem) -> Cost:
+    """A fused expert layer, or one stage of it. Only the `topk` experts that every token needs are
+    certain to be read, whatever the routing."""
+    dims = problem.dims
+    up_projections = 2 if problem.variant.get("use_g1u1") else 1
+    stage = problem.variant.get("stage")
+    projections = {"stage1": up_projections, "stage2": 1}.get(str(stage), up_projections + 1)
+    weights = projections * dims["model_dim"] * dims["inter_dim"] * dims["topk"]
+    traffic = _traffic_bytes((weights, problem.dtype_b), (dims["token"] * dims["model_dim"], problem.dtype))
+    return Cost(2.0 * dims["token"] * weights, traffic)
+
+
+_FORMULAS: dict[str, Callable[[Problem], Cost]] = {
+    "gemm": _gemm_cost,
+    "add": _add_cost,
+    "where": _where_cost,
+    "lerp": _lerp_cost,
+    "moe": _moe_cost,
+}

@@ -1,0 +1,33 @@
+"""Telling the kinds of `--shapes` value apart."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from kerneloracle.schema.errors import UsageError
+from kerneloracle.schema.shapes.grid import is_single_shape, parse_grid, parse_single_shape
+from kerneloracle.schema.shapes.presets import PRESETS
+from kerneloracle.schema.shapes.shape import Shape
+
+
+def read_shapes(text: str, dim_names: Sequence[str] = ("m", "n", "k")) -> list[Shape]:
+    """`dim_names` are the dimensions that a shape such as 2x3x4 gives, in order."""
+    text = text.strip()
+    if is_single_shape(text):
+        return [parse_single_shape(text, dim_names)]
+    if text in PRESETS:
+        return [shape for grid in PRESETS[text] for shape in parse_grid(grid)]
+    # os.path, unlike Path, answers False for a grid that is too long to be a file name.
+    paths = [text] if os.path.exists(text) else [part for part in text.split(":") if part]  # noqa: PTH110
+    if any(map(os.path.exists, paths)):
+        from kerneloracle.schema.formats.shape_files import read_shape_files
+
+        return read_shape_files([Path(path) for path in paths])
+    if "=" in text:
+        return parse_grid(text)
+    raise UsageError(
+        f"--shapes {text!r} is not a shape (128x256x64), a grid (m=1..64*2,n=64,k=64), an existing file or a "
+        f"preset ({', '.join(PRESETS)})."
+    )

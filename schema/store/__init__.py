@@ -1,0 +1,1 @@
+"""Writing to the database: measurements in, results and standings kept current."""
