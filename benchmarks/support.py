@@ -1,0 +1,36 @@
+"""What the benchmarks share: where the public data is, and how a figure is printed."""
+
+import argparse
+import os
+import sys
+import time
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+
+
+def argument_parser(description):
+    default = os.environ.get("KERNELORACLE_DATA") or Path(__file__).parents[2] / "shared" / "data"
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, default=default, help="the folder that holds timings/")
+    return parser
+
+
+def timing_files(data, name):
+    """A public set's train and test files."""
+    files = [data / "timings" / f"{name}.{part}.parquet" for part in ("train", "test")]
+    if not all(file.exists() for file in files):
+        sys.exit(
+            f"Skipped: {files[0]} is missing. Give the public data's folder with --data or KERNELORACLE_DATA."
+        )
+    return files
+
+
+def seconds(function, *arguments, **options):
+    started = time.perf_counter()
+    function(*arguments, **options)
+    return time.perf_counter() - started
+
+
+def report(what, figure, target, is_met):
+    print(f"{'met   ' if is_met else 'MISSED'}  {what}: {figure}  (target: {target})", flush=True)

@@ -1,0 +1,1 @@
+"""Backends know how to launch kernels."""

@@ -1,0 +1,1 @@
+"""Inputs and references of the built-in ops."""

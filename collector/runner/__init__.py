@@ -1,0 +1,1 @@
+"""The worker that holds one device, and the disposable processes that it runs kernels in."""

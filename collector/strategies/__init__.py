@@ -1,0 +1,1 @@
+"""Strategies decide which pairs to measure next."""

@@ -1,0 +1,81 @@
+"""What a sweep is asked to do, and what it reports back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kerneloracle.collector.backends.registry import BackendSpec
+from kerneloracle.collector.op import Op
+from kerneloracle.collector.plan import Plan
+from kerneloracle.collector.strategies.base import Strategy
+from kerneloracle.schema.records import Device, Problem
+
+DEFAULT_TIMEOUT_S = 60.0
+
+# Problems and their call counts. It depends on the device: "fp8" is two formats.
+WorkloadFactory = Callable[[Op, Device], Mapping[Problem, float]]
+StrategyFactory = Callable[[Plan], Strategy]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Which devices to use. Without `arch`: the GPUs if there are any, else the CPU cores."""
+
+    arch: str | None = None
+    num_cus: int | None = None
+    address: str | None = None
+    executor: str = "ray"
+    workers: int | None = None
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    backends: BackendSpec
+    workload: WorkloadFactory
+    strategy: StrategyFactory
+    placement: Placement = Placement()
+    # None: cold on a GPU, warm on a CPU.
+    cache: str | None = None
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    # Measure pairs again even if they have a result.
+    remeasure: bool = False
+    command_line: Sequence[str] = ()
+
+
+@dataclass
+class PlanReport:
+    """One environment's part of a sweep. `statuses` counts the pairs that this run measured."""
+
+    plan: Plan
+    already_measured: int
+    statuses: Counter[str] = field(default_factory=Counter)
+    # Planned, but left without a result because no device remained.
+    unfinished: int = 0
+    stop_reason: str = ""
+    problems_without_kernel: Sequence[Problem] = ()
+
+
+@dataclass
+class SweepReport:
+    run_id: int
+    plans: list[PlanReport]
+    elapsed_s: float
+    # The share of the workers' time, after start-up, that they spent on kernels.
+    busy_pct: float
+    notes: list[str]
+
+    @property
+    def is_complete(self) -> bool:
+        return not any(plan.unfinished or plan.problems_without_kernel for plan in self.plans)
+
+
+class SweepObserver:
+    """Is told how a sweep is going. The commands print it."""
+
+    def note(self, message: str) -> None:
+        pass
+
+    def progress(self, done_pairs: int, planned_pairs: int) -> None:
+        pass
