@@ -35,5 +35,17 @@ class Op:
         return cost_of(problem)
 
     def variants(self, problem: Problem) -> Sequence[Problem]:
-        """The problems to sweep for a shape that names no variant."""
+        """The problems to sweep for a shape that names no variant. Any other variant is `unsupported`."""
         return [problem]
+
+    def tolerance(self, problem: Problem) -> float | None:
+        """The error allowed in any one element, as a share of |reference| + the typical output. None chooses
+        one from the dtypes and the longest dimension."""
+        return None
+
+    @staticmethod
+    def torch_dtype(name: str) -> torch.dtype:
+        """Torch's type for a name such as `problem.dtype`."""
+        from kerneloracle.collector.bench.tensors import TORCH_DTYPES
+
+        return TORCH_DTYPES[name]

@@ -1,0 +1,102 @@
+"""Tensors between guard zones, so that a stray write is seen, lands nowhere important, and can be undone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+# A multiple of every alignment that a kernel could ask for.
+GUARD_BYTES = 32 * 1024
+# NaN in the 16-bit and wider floats, so that a read past the end of an input shows in the output.
+_INPUT_GUARD = 0xFF
+# A small finite number in every float, so that a stray atomic add changes it.
+_OUTPUT_GUARD = 0x3C
+_WORD_BYTES = 8
+
+
+class _Guarded:
+    """Memory for one tensor: a guard zone, the elements, and another guard zone."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        fill: int,
+    ) -> None:
+        self.shape, self.strides, self.dtype = tuple(shape), tuple(strides), dtype
+        last_offset = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        self.num_elements = 0 if 0 in self.shape else last_offset + 1
+        self.data_end = GUARD_BYTES + self.num_elements * dtype.itemsize
+        num_bytes = self.data_end + GUARD_BYTES + -self.data_end % (2 * _WORD_BYTES)
+        self.memory = torch.full((num_bytes,), fill, dtype=torch.uint8, device=device)
+        # Comparing words is several times faster than comparing bytes.
+        self.words = self.memory.view(torch.int64)
+        self.elements = self.memory[GUARD_BYTES : self.data_end].view(dtype)
+
+    def tensor(self) -> torch.Tensor:
+        """A new view each time, because a kernel could reshape the one that it is given."""
+        return self.elements.as_strided(self.shape, self.strides)
+
+
+class GuardedInput(_Guarded):
+    """Holds one of several versions of an input, all laid out alike."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, _INPUT_GUARD)
+        self.versions: list[torch.Tensor] = []
+        self.add_version(tensor)
+
+    def fits(self, tensor: torch.Tensor) -> bool:
+        return (tuple(tensor.shape), tensor.stride(), tensor.dtype) == (self.shape, self.strides, self.dtype)
+
+    def add_version(self, tensor: torch.Tensor) -> None:
+        self.elements.copy_(tensor.detach().as_strided((self.num_elements,), (1,)))
+        self._loaded = self.words.clone()
+        self.versions.append(self._loaded)
+
+    def load(self, version: int) -> None:
+        """An input with fewer versions loads its last."""
+        self._loaded = self.versions[min(version, len(self.versions) - 1)]
+        self.words.copy_(self._loaded)
+
+    def is_intact(self) -> bool:
+        return torch.equal(self.words, self._loaded)
+
+    def are_guards_intact(self) -> bool:
+        zones = self.memory[:GUARD_BYTES], self.memory[self.data_end :]
+        return all(bool((zone == _INPUT_GUARD).all()) for zone in zones)
+
+
+class GuardedOutput(_Guarded):
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        strides = torch.empty(tuple(shape), device="meta").stride()
+        super().__init__(shape, strides, dtype, device, _OUTPUT_GUARD)
+        self._data_bytes = self.memory[GUARD_BYTES : self.data_end]
+        first_whole_word = -(-self.data_end // _WORD_BYTES)
+        self._zones = [
+            self.words[: GUARD_BYTES // _WORD_BYTES],
+            self.memory[self.data_end : first_whole_word * _WORD_BYTES],
+            self.words[first_whole_word:],
+        ]
+        self._clean_zones = [zone.clone() for zone in self._zones]
+        self._num_poisonings = 0
+
+    def poison(self) -> None:
+        """Floats become NaN. Any integer could be the right one, so two values take turns."""
+        self._num_poisonings += 1
+        if self.dtype.is_floating_point:
+            self.elements.fill_(torch.nan)
+        elif self.dtype == torch.bool:
+            self.elements.fill_(self._num_poisonings % 2)
+        else:
+            self._data_bytes.fill_(0x55 if self._num_poisonings % 2 else 0xAA)
+
+    def are_guards_intact(self) -> bool:
+        return all(map(torch.equal, self._zones, self._clean_zones))
+
+    def restore_guards(self) -> None:
+        for zone, clean in zip(self._zones, self._clean_zones, strict=True):
+            zone.copy_(clean)

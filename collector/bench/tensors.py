@@ -1,0 +1,53 @@
+"""Torch's names for our dtypes and devices, and random tensors of any of them."""
+
+from __future__ import annotations
+
+import torch
+
+from kerneloracle.schema.records import Device
+
+TORCH_DTYPES = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8_e4m3fn": torch.float8_e4m3fn,
+    "fp8_e4m3fnuz": torch.float8_e4m3fnuz,
+    "fp8_e5m2": torch.float8_e5m2,
+    "fp8_e5m2fnuz": torch.float8_e5m2fnuz,
+    "int32": torch.int32,
+    "int8": torch.int8,
+    "uint8": torch.uint8,
+    "bool": torch.bool,
+}
+
+INT8_LIMIT = 127
+
+
+def torch_device(device: Device) -> torch.device:
+    """A child process sees one GPU, as index 0. ROCm builds of torch call it "cuda" too."""
+    return torch.device("cpu") if device.is_cpu else torch.device("cuda", 0)
+
+
+def piece_elements(device: torch.device) -> int:
+    """How much of a tensor to work on at once: a CPU's temporaries should stay in its cache, and a GPU's
+    should be large enough to hide the launches."""
+    return 2**17 if device.type == "cpu" else 2**25
+
+
+def encode(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The nearest values of `dtype`. A plain cast to int8 would truncate and wrap."""
+    if dtype == torch.int8:
+        values = values.round().clamp_(-INT8_LIMIT, INT8_LIMIT)
+    return values.to(dtype)
+
+
+def normal(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, std: float = 1) -> torch.Tensor:
+    """Drawn piece by piece, so that a huge 8-bit tensor needs no fp32 copy."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    drawn_dtype = torch.float64 if dtype == torch.float64 else torch.float32
+    for piece in tensor.view(-1).split(piece_elements(device)):
+        values = torch.empty(piece.shape, dtype=drawn_dtype, device=device).normal_(std=std)
+        piece.copy_(encode(values, dtype))
+    return tensor

@@ -1,0 +1,95 @@
+"""out = a @ b, for a of (m, k) and b of (k, n), with a leading batch dimension when batch > 1.
+
+The layout's letters say whether a, b and out are stored by rows or by columns. It shows only in the strides.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from kerneloracle.collector.bench.built_in import BuiltInOp
+from kerneloracle.collector.bench.tensors import TORCH_DTYPES, encode, normal
+from kerneloracle.collector.bench.tolerance import sum_tolerance
+from kerneloracle.schema.ops import GEMM_LAYOUTS
+from kerneloracle.schema.records import Problem
+
+_INPUT_DTYPES = tuple(name for name in TORCH_DTYPES if name not in ("int32", "uint8", "bool"))
+_OUTPUT_DTYPES = ("fp64", "fp32", "fp16", "bf16", "int32")
+# The reference is built from fp64 blocks of at most this side, never from whole fp64 copies.
+_BLOCK_SIDE = {"cpu": 1024, "cuda": 4096}
+
+
+class Gemm(BuiltInOp):
+    name = "gemm"
+    dims = ("batch", "m", "n", "k")
+    default_dims = {"batch": 1}
+    layouts = GEMM_LAYOUTS
+
+    def unsupported_reason(self, problem: Problem) -> str | None:
+        if problem.layout not in self.layouts:
+            return f"the layout must be one of {', '.join(self.layouts)}"
+        if problem.dtype not in _INPUT_DTYPES or problem.dtype_b not in _INPUT_DTYPES:
+            return f"the inputs must be of {', '.join(_INPUT_DTYPES)}"
+        if problem.dtype_out not in _OUTPUT_DTYPES:
+            return f"the output must be one of {', '.join(_OUTPUT_DTYPES)}"
+        if problem.dtype_out == "int32" and (problem.dtype, problem.dtype_b) != ("int8", "int8"):
+            return "an int32 output needs int8 inputs"
+        return None
+
+    def inputs(self, problem: Problem, device: torch.device) -> Sequence[torch.Tensor]:
+        a = _operand(problem, problem.dtype, problem.m, problem.layout[0] == "r", device)
+        b = _operand(problem, problem.dtype_b, problem.n, problem.layout[1] == "c", device)
+        return a, b.mT
+
+    def reference(self, problem: Problem, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Summed in fp64, which is exact for int8, and then rounded once."""
+        a, b = (tensor if tensor.dim() == 3 else tensor[None] for tensor in inputs)
+        kept_dtype = {"fp64": torch.float64, "int32": torch.int32}.get(problem.dtype_out, torch.float32)
+        result = torch.empty((problem.batch, problem.m, problem.n), dtype=kept_dtype, device=a.device)
+        side = _BLOCK_SIDE[a.device.type]
+        matrices_per_block = max(1, side // max(problem.m, problem.n, problem.k)) ** 2
+        blocks = itertools.product(
+            _slices(problem.batch, matrices_per_block), _slices(problem.m, side), _slices(problem.n, side)
+        )
+        for matrices, rows, columns in blocks:
+            block = result[matrices, rows, columns]
+            total = torch.zeros_like(block, dtype=torch.float64)
+            for depth in _slices(problem.k, side):
+                total.baddbmm_(a[matrices, rows, depth].double(), b[matrices, depth, columns].double())
+            block.copy_(total)
+        return result if problem.batch > 1 else result[0]
+
+    def tolerance(self, problem: Problem) -> float:
+        return sum_tolerance(problem, problem.k)
+
+    def typical_output(self, problem: Problem) -> float:
+        return _std(problem, problem.dtype) * _std(problem, problem.dtype_b) * math.sqrt(problem.k)
+
+
+def _slices(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, step)]
+
+
+def _std(problem: Problem, dtype: str) -> float:
+    if dtype != "int8":
+        return 1.0
+    # Sums of full-range int8 products would overflow fp16.
+    return 3.0 if problem.dtype_out == "fp16" else 32.0
+
+
+def _operand(problem: Problem, dtype: str, rows: int, is_k_last: bool, device: torch.device) -> torch.Tensor:
+    """A (rows, k) operand. Its last k is an outlier channel, whose product is half a typical output, so that
+    a dropped tail stands out from rounding however long K is."""
+    batch = (problem.batch,) if problem.batch > 1 else ()
+    stored_shape = (*batch, rows, problem.k) if is_k_last else (*batch, problem.k, rows)
+    std = _std(problem, dtype)
+    stored = normal(stored_shape, TORCH_DTYPES[dtype], device, std)
+    operand = stored if is_k_last else stored.mT
+    outlier_size = min(math.sqrt(math.sqrt(problem.k) / 2), 128) * std
+    sizes = torch.empty((*batch, rows), device=device).uniform_(outlier_size, 1.25 * outlier_size)
+    operand[..., -1] = encode(sizes.copysign(torch.randn_like(sizes)), operand.dtype)
+    return operand
