@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kerneloracle.schema.errors import UsageError
+from kerneloracle.schema.llm.description import is_model_description, model_shapes
+from kerneloracle.schema.llm.presets import MODEL_PRESETS
 from kerneloracle.schema.shapes.grid import is_single_shape, parse_grid, parse_single_shape
 from kerneloracle.schema.shapes.presets import PRESETS
 from kerneloracle.schema.shapes.shape import Shape
@@ -19,6 +21,9 @@ def read_shapes(text: str, dim_names: Sequence[str] = ("m", "n", "k")) -> list[S
         return [parse_single_shape(text, dim_names)]
     if text in PRESETS:
         return [shape for grid in PRESETS[text] for shape in parse_grid(grid)]
+    # A user's own op may have a dimension named like a model's setting.
+    if "hidden_size" not in dim_names and is_model_description(text):
+        return model_shapes(text)
     # os.path, unlike Path, answers False for a grid that is too long to be a file name.
     paths = [text] if os.path.exists(text) else [part for part in text.split(":") if part]  # noqa: PTH110
     if any(map(os.path.exists, paths)):
@@ -28,6 +33,6 @@ def read_shapes(text: str, dim_names: Sequence[str] = ("m", "n", "k")) -> list[S
     if "=" in text:
         return parse_grid(text)
     raise UsageError(
-        f"--shapes {text!r} is not a shape (128x256x64), a grid (m=1..64*2,n=64,k=64), an existing file or a "
-        f"preset ({', '.join(PRESETS)})."
+        f"--shapes {text!r} is not a shape (128x256x64), a grid (m=1..64*2,n=64,k=64), an existing file, a "
+        f"preset ({', '.join(PRESETS)}) or a model (config.json, {', '.join(MODEL_PRESETS)})."
     )
