@@ -1,0 +1,109 @@
+"""`collector import`: results that were measured elsewhere."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kerneloracle.schema.commands.group import command_line
+from kerneloracle.schema.commands.options import db_option, format_option
+from kerneloracle.schema.commands.output import note, print_rows
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.text import plural
+
+if TYPE_CHECKING:
+    from kerneloracle.schema.formats.results import ResultFile
+
+
+@click.command("import")
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--arch", help="The architecture, such as gfx942, for files that do not say.")
+@click.option(
+    "--num-cus",
+    type=click.IntRange(1, 2**31 - 1),
+    metavar="N",
+    help="The compute units, for files that do not say.",
+)
+@click.option("--stack", metavar="LABEL", help="The software the results come from, such as rocm-7.0.")
+@click.option(
+    "--err-ratio",
+    type=click.FloatRange(0, 1),
+    default=0.05,
+    show_default=True,
+    metavar="SHARE",
+    help="An AITER row with a larger share of mismatching elements has failed its check.",
+)
+@click.option("--check", is_flag=True, help="Audit the files and name every odd row, but store nothing.")
+@format_option
+@db_option
+def command(
+    paths: tuple[Path, ...],
+    arch: str | None,
+    num_cus: int | None,
+    stack: str | None,
+    err_ratio: float,
+    check: bool,
+    output_format: str,
+    db: str | None,
+) -> None:
+    """Store results from files, folders and .gz files, whose format is detected.
+
+    Reads canonical Parquet and CSV, AITER tuned and profile tables, CK's JSON, logs and CSV, TunableOp
+    results and hipblaslt-bench output. All files are stored or none is, and the same file twice adds nothing.
+
+    \b
+    Examples:
+      collector import aiter/configs/a8w8_tuned_gemm.csv
+      collector import tunableop_results0.csv --num-cus 304
+      collector import --check aiter/configs
+    """
+    from kerneloracle.schema.database import open_database
+    from kerneloracle.schema.formats.reading.devices import Assumed
+    from kerneloracle.schema.formats.results import read_results
+    from kerneloracle.schema.importing import import_files
+
+    results = read_results(paths, Assumed(arch, num_cus, stack, err_ratio), keep_going=check)
+    for message in results.notes(None) if check else results.notes():
+        note(message)
+    rows = [_summary(file) for file in results.files]
+    if check:
+        if rows:
+            print_rows(rows, output_format)
+        if results.errors:
+            raise OracleError(
+                "\n".join([f"{plural(len(results.errors), 'file')} cannot be imported.", *results.errors])
+            )
+        note(f"Checked {plural(len(rows), 'file')}. Nothing was stored.")
+        return
+    with open_database(db, create=True) as database:
+        are_new = import_files(database, results.files, command_line())
+    for row, is_new in zip(rows, are_new, strict=True):
+        row["added"] = row["rows"] if is_new else 0
+        if not is_new:
+            note(f"{row['file']} was already imported, so it adds nothing.")
+    print_rows(rows, output_format)
+    note(
+        f"Imported {plural(sum(row['added'] for row in rows), 'row')} into {database.name}. Next: analysis oracle"
+    )
+
+
+def _summary(file: ResultFile) -> dict[str, Any]:
+    statuses = [timings.rows["status"] for timings in file.timings]
+    length = sum(map(len, statuses))
+    num_ok, num_pruned = (
+        sum(int((each == wanted).sum()) for each in statuses) for wanted in ("ok", "pruned")
+    )
+    devices = dict.fromkeys(str(timings.environment.device) for timings in file.timings)
+    return {
+        "file": str(file.path),
+        "format": file.format,
+        "devices": "; ".join(devices),
+        "winner_only": bool(file.winners),
+        "problems": sum(len(timings.problems) for timings in file.timings),
+        "rows": length,
+        "ok": num_ok,
+        "failed": length - num_ok - num_pruned,
+        "pruned": num_pruned,
+    }

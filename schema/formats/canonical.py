@@ -1,0 +1,208 @@
+"""Reading Composable Kernel's canonical schema, from Parquet or CSV. Unknown columns are kernel parameters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from kerneloracle.schema.dtypes import canonical_dtype
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.formats.reading import cells
+from kerneloracle.schema.formats.reading.attempts import Attempts, kernels_per_contest
+from kerneloracle.schema.formats.reading.devices import Assumed, Environments
+from kerneloracle.schema.formats.reading.notes import Note
+from kerneloracle.schema.formats.reading.table import Column, Table, column_key
+from kerneloracle.schema.ops import canonical_op
+from kerneloracle.schema.records import Environment, Kernel, Problem, Status
+from kerneloracle.schema.requirements import check_requirements
+from kerneloracle.schema.store.columns import Columns, take
+
+FORMAT = "canonical table"
+DEFAULT_FAMILY = "imported"
+
+_ALIASES = {
+    "op_type": ["op"],
+    "arch": ["hw_gfx_name", "gfx"],
+    "hw_num_cus": ["num_cus", "cu_num"],
+    "hw_marketing_name": ["product"],
+    "kernel_name": ["kernel"],
+    "measured_tflops": ["tflops"],
+}
+_ENVIRONMENT_COLUMNS = ("arch", "hw_num_cus", "hw_marketing_name", "stack", "timing")
+_GEMM_DIMS = ("m", "n", "k", "batch")
+_PROBLEM_COLUMNS = (*_GEMM_DIMS, "dims", "op_type", "dtype", "dtype_b", "dtype_out", "layout", "variant")
+_KERNEL_COLUMNS = ("kernel_name", "family", "params", "requirements", "is_baseline")
+_OUTCOME_COLUMNS = ("status", "is_valid", "latency_ms", "latency_us", "spread_pct", "error")
+_OTHER_COLUMNS = ("is_winner_only", "is_passed_over", "measured_tflops", "bandwidth_gb_s", "run_id", "origin")
+_RESERVED_KEYS = frozenset(
+    column_key(name)
+    for names in (_ENVIRONMENT_COLUMNS, _PROBLEM_COLUMNS, _KERNEL_COLUMNS, _OUTCOME_COLUMNS, _OTHER_COLUMNS)
+    for name in names
+).union(column_key(alias) for aliases in _ALIASES.values() for alias in aliases)
+_VENDOR_KERNEL = re.compile(
+    r"extern_.*|(?:torch|aten)(?:[._].*)?|default|(?:cu|roc|hip)blas(?:lt)?", re.IGNORECASE
+)
+
+
+def is_header(keys: Set[str]) -> bool:
+    signs = [{"kernelname", "kernel"}, {"latencyms", "latencyus", "measuredtflops"}, {"m", "dims"}]
+    return sum(bool(keys & names) for names in signs) >= 2
+
+
+def is_parameter_column(name: str) -> bool:
+    return column_key(name) not in _RESERVED_KEYS and not name.lower().startswith(("hw_", "hw ", "unnamed:"))
+
+
+def is_vendor_kernel(name: str) -> bool:
+    """Whether the name stands for a library's own choice, which is the baseline that others must beat."""
+    return _VENDOR_KERNEL.fullmatch(name) is not None
+
+
+def read_canonical(table: Table, assumed: Assumed) -> Attempts:
+    table.rename(_ALIASES)
+    required = ["kernel_name", "dtype", "latency_us" if "latency_us" in table else "latency_ms"]
+    table.require(required + _required_dims(table), "a table of timings")
+
+    completer = Environments(table.source, assumed)
+    rows: Columns = {"line": table.lines}
+    rows["environment"], environments = table.distinct(
+        _ENVIRONMENT_COLUMNS, lambda record: _environment(record, completer)
+    )
+    # Which format "fp8" means depends on the arch, so the problem depends on it too.
+    table.columns["arch"] = Column("arch", [each.device.arch for each in environments], rows["environment"])
+    rows["problem"], problems = table.distinct((*_PROBLEM_COLUMNS, "arch"), _problem)
+    rows["kernel"], kernels = _kernels(table)
+    rows |= _outcomes(table)
+    notes = table.notes + completer.notes
+    rows["is_winner_only"] = table.flags("is_winner_only")
+    if "is_winner_only" not in table and _lists_only_winners(rows, len(problems), len(kernels)):
+        rows["is_winner_only"][:] = True
+        notes.append(Note("every problem has one kernel, so it was taken for a table of winners"))
+    if "is_passed_over" in table:
+        rows = _with_final_round(rows, table.flags("is_passed_over"))
+    return Attempts(FORMAT, environments, problems, kernels, rows, notes)
+
+
+def _required_dims(table: Table) -> list[str]:
+    ops = {canonical_op(str(cell or "gemm")) for cell in table.column("op_type").cells}
+    return ["m", "n", "k"] if "dims" not in table and "gemm" in ops else []
+
+
+def _environment(record: Mapping[str, Any], completer: Environments) -> Environment:
+    device = completer.device(record["arch"], record["hw_num_cus"], record["hw_marketing_name"])
+    return completer.on(
+        device, cells.text(record["stack"], "stack", ""), cells.text(record["timing"], "timing", "")
+    )
+
+
+def _problem(record: Mapping[str, Any]) -> Problem:
+    op = canonical_op(cells.text(record["op_type"], "op_type", "gemm"))
+    sizes = cells.json_object(record["dims"], "dims")
+    sizes = sizes or {name: record[name] for name in _GEMM_DIMS if not cells.is_missing(record[name])}
+    if op == "gemm" or not sizes:
+        sizes = dict.fromkeys("mnk") | sizes
+    dtype, dtype_b, dtype_out = (
+        canonical_dtype(cells.text(record[name], name, default), record["arch"])
+        for name, default in (("dtype", None), ("dtype_b", ""), ("dtype_out", ""))
+    )
+    return Problem(
+        op,
+        {name: cells.size(size, name) for name, size in sizes.items()},
+        dtype,
+        cells.text(record["layout"], "layout", "").lower(),
+        dtype_b,
+        dtype_out,
+        cells.json_object(record["variant"], "variant"),
+    )
+
+
+def _kernels(table: Table) -> tuple[np.ndarray, list[Kernel]]:
+    """A `params` column is the whole config. Without one, the config is the columns that we do not know."""
+    # A file whose known columns changed case, as in a spreadsheet, cannot be trusted for the others' case.
+    keeps_case = table.column("kernel_name").name.islower()
+    parameters = {}
+    for key, column in table.columns.items():
+        if "params" not in table and is_parameter_column(column.name):
+            parameters[column.name if keeps_case else column.name.lower().replace(" ", "_")] = key
+    for key in parameters.values():
+        column = table.columns[key]
+        table.columns[key] = column._replace(cells=list(map(cells.parameter, column.cells)))
+    described = [name for name in _KERNEL_COLUMNS if name in table]
+
+    def build(record: dict[str, Any]) -> Kernel:
+        own = {name: record.pop(name) for name in described}
+        params = {name: value for name, value in record.items() if value is not None}
+        return _kernel(own, params)
+
+    return table.distinct((*described, *parameters), build)
+
+
+def _kernel(own: Mapping[str, Any], params: Mapping[str, Any]) -> Kernel:
+    name = cells.text(own["kernel_name"], "kernel_name")
+    requirements = cells.json_object(own.get("requirements"), "requirements")
+    if requirements:
+        try:
+            check_requirements(requirements, name)
+        except OracleError as error:
+            raise ValueError(str(error).rstrip(".")) from None
+    return Kernel(
+        family=cells.text(own.get("family"), "family", DEFAULT_FAMILY),
+        name=name,
+        params=cells.json_object(own.get("params"), "params") or params,
+        requirements=requirements,
+        is_baseline=cells.flag(own.get("is_baseline"), "is_baseline", is_vendor_kernel(name)),
+    )
+
+
+def _outcomes(table: Table) -> Columns:
+    latency_us = 1e3 * table.numbers("latency_ms")
+    if "latency_us" in table:  # exact, where a trip through milliseconds may change the last bit
+        exact_us = table.numbers("latency_us")
+        latency_us = np.where(
+            np.isnan(latency_us) | np.isclose(exact_us, latency_us, 1e-12), exact_us, latency_us
+        )
+    status = table.parsed("status", _status)
+    status[~table.flags("is_valid", default=True) & (status == Status.OK)] = Status.ERROR
+    outcomes = {"latency_us": latency_us, "status": status}
+    if "spread_pct" in table:
+        spread_pct = table.numbers("spread_pct")
+        outcomes["spread_pct"] = np.where(np.isfinite(spread_pct), np.abs(spread_pct), np.nan)
+    if "error" in table:
+        outcomes["error"] = table.parsed("error", lambda cell: cells.text(cell, "error", "") or None)
+    unknown = table.parsed("status", _unknown_status)
+    if (is_unknown := unknown.astype(bool)).any():
+        outcomes.setdefault("error", unknown)[is_unknown] = unknown[is_unknown]
+    return outcomes
+
+
+def _status(cell: object) -> str:
+    word = re.sub("[ -]", "_", cells.text(cell, "status", Status.OK).lower())
+    if word in ("success", "pass", "passed", "valid"):
+        return Status.OK
+    return word if word in Status.ALL else Status.ERROR
+
+
+def _unknown_status(cell: object) -> str | None:
+    is_unknown = _status(cell) == Status.ERROR and str(cell).lower() != Status.ERROR
+    return f"the file gives the status as {cell}" if is_unknown else None
+
+
+def _lists_only_winners(rows: Columns, num_problems: int, num_kernels: int) -> bool:
+    if num_kernels < 2 or num_kernels > num_problems * (1 + rows["environment"].max()):
+        return False
+    return bool(kernels_per_contest(rows)[0].max() == 1)
+
+
+def _with_final_round(rows: Columns, is_passed_over: np.ndarray) -> Columns:
+    """A kernel that a sweep left out of its finals must not win on a lucky first timing here either, so its
+    rivals are stored after it, as a final round."""
+    contests = rows["environment"] << 32 | rows["problem"]
+    is_final = np.isin(contests, contests[is_passed_over]) & ~is_passed_over
+    rows = rows | {
+        "final_round": is_final.astype(np.int64),
+        "purpose": np.where(is_final, "final", "search").astype(object),
+    }
+    return take(rows, np.argsort(is_final, kind="stable"))

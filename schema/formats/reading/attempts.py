@@ -1,0 +1,66 @@
+"""What each format's reader makes of a file, before its odd rows are audited."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kerneloracle.schema.formats.reading.notes import Note
+from kerneloracle.schema.records import Environment, Kernel, Problem, Status
+from kerneloracle.schema.store.columns import Columns
+
+
+@dataclass
+class Attempts:
+    """`rows` has `line`, `status`, `latency_us` (as reported, however odd), `is_winner_only`, and
+    `environment`, `problem` and `kernel`: indexes into the lists, which may hold repeats. Any other
+    column is one of the measurements table.
+    """
+
+    format: str
+    environments: Sequence[Environment]
+    problems: Sequence[Problem]
+    kernels: Sequence[Kernel]
+    rows: Columns
+    notes: list[Note] = field(default_factory=list)
+
+
+class AttemptLog:
+    """Collects attempts one at a time, for the formats that are not tables."""
+
+    def __init__(self) -> None:
+        self._rows: list[tuple[Any, ...]] = []
+        self.notes: list[Note] = []
+
+    def add(
+        self,
+        line: int,
+        environment: Environment,
+        problem: Problem,
+        kernel: Kernel,
+        latency_us: float,
+        *,
+        status: str = Status.OK,
+        error: str | None = None,
+        is_winner_only: bool = False,
+    ) -> None:
+        self._rows.append((environment, problem, kernel, line, latency_us, status, error, is_winner_only))
+
+    def finish(self, format_name: str) -> Attempts:
+        types = {"line": int, "latency_us": float, "status": object, "error": object, "is_winner_only": bool}
+        columns = list(zip(*self._rows, strict=True)) or [()] * (3 + len(types))
+        environments, problems, kernels, *values = columns
+        rows = {name: np.arange(len(self._rows)) for name in ("environment", "problem", "kernel")}
+        rows |= {name: np.array(column, types[name]) for name, column in zip(types, values, strict=True)}
+        return Attempts(format_name, environments, problems, kernels, rows, self.notes)
+
+
+def kernels_per_contest(rows: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """How many distinct kernels each (environment, problem) has, and the contest of each row."""
+    codes = rows["environment"].astype(np.int64) << 32 | rows["problem"]
+    _, contest_of_row = np.unique(codes, return_inverse=True)
+    pairs = np.unique(contest_of_row << 32 | rows["kernel"])
+    return np.bincount(pairs >> 32), contest_of_row

@@ -1,0 +1,72 @@
+"""Odd rows are counted, named and kept: under a failed status where their time cannot be believed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from kerneloracle.schema.formats.reading.attempts import Attempts, kernels_per_contest
+from kerneloracle.schema.formats.reading.notes import Note
+from kerneloracle.schema.hardware import roofline_us
+from kerneloracle.schema.records import Status
+from kerneloracle.schema.store.columns import take
+
+# Outside these a figure is a marker, such as the largest float, and would overflow the views' arithmetic.
+_SHORTEST_US, _LONGEST_US = 1e-9, 1e15
+
+Record = TypeVar("Record", bound=Hashable)
+
+
+def audit(attempts: Attempts) -> None:
+    """Afterwards the lists hold no repeats, and exactly the `ok` rows have a latency."""
+    rows = attempts.rows
+    attempts.environments, rows["environment"] = _without_repeats(attempts.environments, rows["environment"])
+    attempts.problems, rows["problem"] = _without_repeats(attempts.problems, rows["problem"])
+    attempts.kernels, rows["kernel"] = _without_repeats(attempts.kernels, rows["kernel"])
+
+    status, latency_us = rows["status"], rows["latency_us"]
+    is_ok = status == Status.OK
+    is_wrong = status == Status.WRONG_RESULT
+    is_failed = ~is_ok & ~is_wrong & (status != Status.PRUNED)
+    is_untimed = is_ok & ~((latency_us > _SHORTEST_US) & (latency_us < _LONGEST_US))
+    if is_untimed.any():
+        status[is_untimed] = Status.ERROR
+        errors = rows.setdefault("error", np.full(len(status), None, object))
+        errors[is_untimed] = [f"the file gives the time as {value:g}" for value in latency_us[is_untimed]]
+    rows["latency_us"] = np.where(is_ok & ~is_untimed, latency_us, np.nan)
+
+    findings = {
+        "with a zero, negative, missing or non-finite time, kept out of the oracle": is_untimed,
+        "with a failed correctness check, kept out of the oracle": is_wrong,
+        "reported as failed, kept out of the oracle": is_failed,
+        "faster than the device's roofline, kept and flagged is_beyond_roofline": _is_beyond_roofline(
+            attempts
+        ),
+        "with conflicting winners, of which all are stored and the fastest wins": _is_conflicting(attempts),
+    }
+    attempts.notes += [Note(text, rows["line"][found]) for text, found in findings.items() if found.any()]
+
+
+def _without_repeats(records: Sequence[Record], indexes: np.ndarray) -> tuple[list[Record], np.ndarray]:
+    positions: dict[Record, int] = {}
+    renumbered = np.array([positions.setdefault(record, len(positions)) for record in records], np.int64)
+    return list(positions), renumbered[indexes]
+
+
+def _is_beyond_roofline(attempts: Attempts) -> np.ndarray:
+    rows = attempts.rows
+    contests, contest_of_row = np.unique(rows["environment"] << 32 | rows["problem"], return_inverse=True)
+    bounds_us = [
+        roofline_us(attempts.environments[code >> 32].device, attempts.problems[code & 0xFFFFFFFF]) or 0.0
+        for code in contests.tolist()
+    ]
+    return rows["latency_us"] < np.array(bounds_us)[contest_of_row]
+
+
+def _is_conflicting(attempts: Attempts) -> np.ndarray:
+    is_winner = attempts.rows["is_winner_only"] & ~np.isnan(attempts.rows["latency_us"])
+    num_kernels, contest_of_row = kernels_per_contest(take(attempts.rows, is_winner))
+    is_winner[is_winner] = num_kernels[contest_of_row] > 1
+    return is_winner

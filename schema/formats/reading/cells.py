@@ -1,0 +1,151 @@
+"""Reading one cell as people write it. Nothing is evaluated. A bad cell raises ValueError with the cause."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from kerneloracle.schema.ops import MAX_DIMENSION
+
+MAX_JSON_DEPTH = 32
+MISSING_WORDS = frozenset({"", "null", "none", "nan", "n/a", "na", "#n/a", "<na>", "-"})
+_TRUE_WORDS = frozenset({"true", "t", "yes", "y", "1", "1.0"})
+_FALSE_WORDS = frozenset({"false", "f", "no", "n", "0", "0.0"})
+_WHOLE = re.compile(r"([+-]?[0-9]{1,19})(?:[.,]0{1,2}|\.0{4,})?")
+_GROUPED_WHOLE = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:[,' \xa0\u202f][0-9]{3}){1,6}")
+_SCIENTIFIC = re.compile(r"[0-9]+(?:\.[0-9]+)?[eE]\+?[0-9]{1,2}")
+_DECIMAL = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+_JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def shown(cell: object) -> str:
+    """Short enough for a message."""
+    quoted = repr(cell)
+    return quoted if len(quoted) <= 60 else f"{quoted[:57]}..."
+
+
+def is_missing(cell: object) -> bool:
+    if isinstance(cell, str):
+        return cell.strip().lower() in MISSING_WORDS
+    return cell is None or cell != cell
+
+
+def text(cell: object, name: str, default: str | None = None) -> str:
+    """Without a default, the cell is required."""
+    value = "" if cell is None else str(cell).strip()
+    if default is not None and is_missing(cell):
+        return default
+    if not value:
+        raise ValueError(f"{name} is empty")
+    if not value.isprintable() and _UNSTORABLE.search(value):
+        raise ValueError(f"{name} holds a character that is not text")
+    return value
+
+
+def whole(cell: object, name: str, default: int | None = None) -> int:
+    if is_missing(cell):
+        if default is None:
+            raise ValueError(f"{name} is empty")
+        return default
+    digits = str(cell).strip()
+    if match := _WHOLE.fullmatch(digits):
+        return int(match[1])
+    if _GROUPED_WHOLE.fullmatch(digits):
+        return int(re.sub(r"[^0-9-]", "", digits))
+    if _SCIENTIFIC.fullmatch(digits) and float(digits).is_integer():
+        return int(float(digits))
+    raise ValueError(f"{name} is {shown(cell)}, not a whole number in plain digits")
+
+
+def size(cell: object, name: str, default: int | None = None) -> int:
+    value = whole(cell, name, default)
+    if not 1 <= value <= MAX_DIMENSION:
+        raise ValueError(f"{name} is {value}, and must be between 1 and 2^63 - 1")
+    return value
+
+
+def flag(cell: object, name: str, default: bool = False) -> bool:
+    if is_missing(cell):
+        return default
+    word = str(cell).strip().lower()
+    if word not in _TRUE_WORDS and word not in _FALSE_WORDS:
+        raise ValueError(f"{name} is {shown(cell)}, not true or false")
+    return word in _TRUE_WORDS
+
+
+def decimal_mark(column: Sequence[object]) -> str | None:
+    """The mark that a column's numbers use, or None if no cell settles it (1,234 does not)."""
+    for cell in column:
+        digits = str(cell).strip()
+        marks = re.findall("[.,]", digits)
+        if len(marks) > 1 and len(set(marks)) == 1:
+            return "." if marks[0] == "," else ","
+        if marks and not _MAY_BE_THOUSANDS.fullmatch(digits.replace(".", ",")):
+            return str(marks[-1])
+    return None
+
+
+def number(cell: object, name: str, mark: str | None = None) -> float:
+    """NaN for an empty cell. 5% is 0.05. `mark` is the column's decimal mark, where that is known."""
+    if is_missing(cell):
+        return math.nan
+    digits = re.sub("[ '\xa0\u202f]", "", str(cell).strip()).replace("\u2212", "-")
+    if mark is None and _MAY_BE_THOUSANDS.fullmatch(digits):
+        raise ValueError(f"the comma in {name} {shown(cell)} may mark thousands or decimals; write a point")
+    mark = mark or decimal_mark([digits]) or "."
+    grouping = "," if mark == "." else "."
+    if re.match(rf"[+-]?[1-9][0-9]{{0,2}}(?:[{grouping}][0-9]{{3}})+(?:[{mark}]|$)", digits):
+        digits = digits.replace(grouping, "")
+    try:
+        return float(digits.replace(",", ".").removesuffix("%")) / (100 if digits.endswith("%") else 1)
+    except ValueError:
+        raise ValueError(f"{name} is {shown(cell)}, not a number") from None
+
+
+def parameter(cell: object) -> Any:
+    """A kernel parameter in its natural type, so that CSV and Parquet agree. None where it does not apply."""
+    if isinstance(cell, int):
+        return cell
+    if isinstance(cell, float):
+        return None if not math.isfinite(cell) else int(cell) if cell.is_integer() else cell
+    if isinstance(cell, list):
+        return [parameter(item) for item in cell]
+    word = "" if cell is None else str(cell).strip()
+    if word.lower() in MISSING_WORDS - {"none"}:  # "none" is a common choice of activation or epilogue
+        return None
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    if _WHOLE.fullmatch(word) or _GROUPED_WHOLE.fullmatch(word):
+        return whole(word, "a parameter")
+    if _DECIMAL.fullmatch(word) and len(word) < 25 and math.isfinite(value := float(word.replace(",", "."))):
+        return parameter(value)
+    return word
+
+
+def check_json_depth(document: str) -> None:
+    depth = 0
+    for bracket in re.findall(r"[\[\]{}]", _JSON_STRING.sub("", document)):
+        depth += 1 if bracket in "[{" else -1
+        if depth > MAX_JSON_DEPTH:
+            raise ValueError(f"the JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+
+
+def json_object(cell: object, name: str) -> dict[str, Any]:
+    if is_missing(cell):
+        return {}
+    document = cell if isinstance(cell, str) else json.dumps(cell, default=str)
+    if document.count("{") + document.count("[") > MAX_JSON_DEPTH:
+        check_json_depth(document)
+    try:
+        value = json.loads(document)
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} is {shown(cell)}, not a JSON object")
+    return value

@@ -1,0 +1,107 @@
+"""The environment of imported results: what a file says, what follows from that, and what the user adds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.formats.reading import cells
+from kerneloracle.schema.formats.reading.notes import Note
+from kerneloracle.schema.formats.reading.source import Source
+from kerneloracle.schema.hardware import HARDWARE, canonical_arch, hardware_named
+from kerneloracle.schema.records import Device, Environment, Origin
+
+UNKNOWN = "unknown"
+MAX_CUS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Assumed:
+    """What the user says of files that do not say it themselves."""
+
+    arch: str | None = None
+    num_cus: int | None = None
+    stack: str | None = None
+    # AITER's tuners accept a kernel with up to this share of mismatching elements.
+    max_err_ratio: float = 0.05
+
+
+class Environments:
+    """Completes the environments of one file, and keeps a note of everything that it inferred."""
+
+    def __init__(self, source: Source, assumed: Assumed) -> None:
+        self._source, self._assumed = source, assumed
+        self._remarks: dict[str, None] = {}
+
+    @property
+    def notes(self) -> list[Note]:
+        return [Note(remark) for remark in self._remarks]
+
+    def on(self, device: Device, stack: str = "", timing: str = "") -> Environment:
+        return Environment(
+            device, stack or self._assumed.stack or UNKNOWN, timing or UNKNOWN, Origin.IMPORTED
+        )
+
+    def with_versions(self, device: Device, versions: str) -> Environment:
+        """For a file that lists its libraries' versions. The user's label is the better name for them."""
+        return self.on(device, self._assumed.stack or versions)
+
+    def device(
+        self, arch: object = None, num_cus: object = None, product: object = None, likely_arch: str = ""
+    ) -> Device:
+        """From a file's cells, any of which may be empty."""
+        name = cells.text(product, "the product name", "")
+        stated_arch = canonical_arch(cells.text(arch, "the arch", ""))
+        stated_cus = cells.whole(num_cus, "the number of compute units", 0)
+        if not 0 <= stated_cus <= MAX_CUS:
+            raise ValueError(f"the number of compute units is {stated_cus}")
+        named = hardware_named(name) if name else None
+        if named and stated_arch not in ("", named.arch):
+            named = None
+        found_arch = stated_arch or self._arch(stated_cus, named.arch if named else likely_arch)
+        found_cus = stated_cus or self._num_cus(found_arch, named.num_cus if named else 0)
+        if not found_arch or not found_cus:
+            raise self._incomplete(found_arch, found_cus)
+        self._note_unused("--arch", canonical_arch(self._assumed.arch or ""), stated_arch)
+        self._note_unused("--num-cus", self._assumed.num_cus, stated_cus)
+        return Device(found_arch, found_cus, name)
+
+    # One command may import files from several devices, so a flag that describes another device than the
+    # one a file points to gives way to the file.
+    def _arch(self, num_cus: int, inferred: str) -> str:
+        given = canonical_arch(self._assumed.arch or "")
+        is_other = any(entry.arch == given for entry in HARDWARE)
+        is_other |= bool(num_cus) and self._assumed.num_cus not in (None, num_cus)
+        if not inferred or given == inferred or (given and not is_other):
+            return given
+        evidence = f"its {num_cus} compute units" if num_cus else "the product name"
+        self._remarks[f"no gfx or arch is given, so {inferred} was inferred from {evidence}"] = None
+        return inferred
+
+    def _num_cus(self, arch: str, inferred: int) -> int:
+        given = self._assumed.num_cus or 0
+        is_other = canonical_arch(self._assumed.arch or arch) != arch
+        if not self._assumed.arch:
+            is_other = any(entry.num_cus == given and entry.arch != arch for entry in HARDWARE)
+        if not inferred or given == inferred or (given and not is_other):
+            return given
+        self._remarks[f"{inferred} compute units were inferred from the product name"] = None
+        return inferred
+
+    def _note_unused(self, option: str, given: object, stated: object) -> None:
+        if given and stated and given != stated:
+            self._remarks[f"the file says {stated}, so {option} {given} does not apply to it"] = None
+
+    def _incomplete(self, arch: str, num_cus: int) -> OracleError:
+        path = self._source.path
+        if not arch:
+            options = (
+                "--arch, such as --arch gfx942"
+                if num_cus
+                else "--arch and --num-cus, such as --arch gfx942 --num-cus 304"
+            )
+            return OracleError(f"{path} does not say which GPU it was measured on. Add {options}.")
+        known = ", ".join(f"{entry.name} has {entry.num_cus}" for entry in HARDWARE if entry.arch == arch)
+        return OracleError(
+            f"{path} does not say how many compute units its {arch} has. Add --num-cus{f' ({known})' if known else ''}."
+        )

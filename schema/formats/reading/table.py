@@ -1,0 +1,114 @@
+"""A table from CSV or Parquet. Each distinct cell is held, and later parsed, once however often it occurs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.formats.reading import cells
+from kerneloracle.schema.formats.reading.notes import Note
+from kerneloracle.schema.formats.reading.source import Source
+
+Built = TypeVar("Built")
+
+
+def column_key(name: str) -> str:
+    """Names match whatever their case and punctuation: errRatio is err_ratio, and latency(ms) is latency_ms."""
+    return re.sub(r"[\s_\-()]", "", name).lower()
+
+
+class Column(NamedTuple):
+    name: str
+    cells: list[Any]
+    cell_of_row: np.ndarray
+
+
+@dataclass
+class Table:
+    source: Source
+    columns: dict[str, Column]
+    lines: np.ndarray
+    notes: list[Note] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __contains__(self, name: str) -> bool:
+        return column_key(name) in self.columns
+
+    def column(self, name: str) -> Column:
+        """An absent column reads as empty cells."""
+        return self.columns.get(column_key(name)) or Column(name, [None], np.zeros(len(self), np.int8))
+
+    def rename(self, aliases: Mapping[str, Sequence[str]]) -> None:
+        """Each name that the table lacks goes to the first of its aliases that it has."""
+        for name, others in aliases.items():
+            present = [column_key(other) for other in others if other in self]
+            if name not in self and present:
+                self.columns[column_key(name)] = self.columns.pop(present[0])
+
+    def require(self, names: Iterable[str], kind: str) -> None:
+        if missing := [name for name in names if name not in self]:
+            found = ", ".join(column.name for column in self.columns.values())
+            raise OracleError(
+                f"{self.source.path} looks like {kind}, but has no column {', '.join(missing)}. "
+                f"Add it; the columns found are {found}."
+            )
+
+    def distinct(
+        self, names: Sequence[str], build: Callable[[dict[str, Any]], Built]
+    ) -> tuple[np.ndarray, list[Built]]:
+        """Builds a value for each distinct combination of these columns, in order of first appearance.
+
+        Returns each row's index into the values, and the values.
+        """
+        columns = [self.column(name) for name in names]
+        group_of_row, first_rows = _group_rows(columns, len(self))
+        values = [
+            [column.cells[index] for index in column.cell_of_row[first_rows].tolist()] for column in columns
+        ]
+        built: list[Built] = []
+        try:
+            for record in zip(*values, strict=True):
+                built.append(build(dict(zip(names, record, strict=True))))
+        except ValueError as error:
+            raise self.source.error(self.lines[first_rows[len(built)]], str(error)) from None
+        return group_of_row, built
+
+    def parsed(self, name: str, parse: Callable[[Any], Any], dtype: type = object) -> np.ndarray:
+        group_of_row, values = self.distinct([name], lambda record: parse(record[name]))
+        return np.array(values, dtype)[group_of_row]
+
+    def flags(self, name: str, default: bool = False) -> np.ndarray:
+        return self.parsed(name, lambda cell: cells.flag(cell, name, default), bool)
+
+    def numbers(self, name: str) -> np.ndarray:
+        """NaN where a cell is empty."""
+        column = self.column(name)
+        try:
+            return np.fromiter(column.cells, float, len(column.cells))[column.cell_of_row]
+        except (ValueError, TypeError):
+            mark = cells.decimal_mark(column.cells)
+            return self.parsed(name, lambda cell: cells.number(cell, name, mark), float)
+
+    def records(self) -> list[dict[str, Any]]:
+        """Every row, by the file's own column names."""
+        group_of_row, records = self.distinct([column.name for column in self.columns.values()], dict)
+        return [dict(records[group]) for group in group_of_row.tolist()]
+
+
+def _group_rows(columns: Sequence[Column], length: int) -> tuple[np.ndarray, np.ndarray]:
+    group_of_row, first_rows = np.zeros(length, np.int64), np.zeros(min(length, 1), np.int64)
+    for _, column_cells, cell_of_row in columns:
+        # Most columns follow from earlier ones, as parameters do from a kernel's name, and split nothing.
+        if len(column_cells) == 1 or np.array_equal(cell_of_row[first_rows][group_of_row], cell_of_row):
+            continue
+        keys = group_of_row * len(column_cells) + cell_of_row
+        _, first_rows, group_of_row = np.unique(keys, return_index=True, return_inverse=True)
+    order = np.argsort(first_rows)
+    return np.argsort(order)[group_of_row], first_rows[order]
