@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Op:
-    """Subclass this in a `--kernels` file. Set `name` and `dims`, and write `inputs`, `reference` and `cost`."""
+    """Subclass this in a `--kernels` file. Set `name` and `dims`; write `inputs`, `reference` and `cost`."""
 
     name: str = ""
     # In the order that `--shapes 2x3x4` gives them, those in `default_dims` aside.

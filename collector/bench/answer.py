@@ -39,7 +39,7 @@ class Answer:
         return (got - expected).abs_().div_(expected.abs().add_(self._typical))
 
     def _check_closely(self, elements: torch.Tensor) -> float:
-        """The slow path: allows the NaNs and infinities that the reference has too, and finds what to report."""
+        """The slow path: allows the reference's own NaNs and infinities, and finds what to report."""
         worst, worst_text, num_wrong, num_nan = 0.0, "", 0, 0
         for number, (got, expected) in enumerate(self._pairs(elements)):
             is_same = (got == expected) | (got.isnan() & expected.isnan())

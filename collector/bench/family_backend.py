@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from kerneloracle.collector.backends.base import Backend, KernelFailure, Session, Trial
 from kerneloracle.collector.backends.kernels_file import describe
+from kerneloracle.collector.backends.triton.offline import compile_offline, use_node_cache
 from kerneloracle.collector.bench.built_in import BuiltInFamily
 from kerneloracle.collector.bench.timers import timing_label
 from kerneloracle.collector.bench.trial import CheckedTrial
@@ -56,11 +57,13 @@ class FamilyBackend(Backend):
 
     def compile(self, kernel: Kernel, problem: Problem, device: Device) -> object:
         self._require_support(kernel, problem, device)
-        return self._family.compile(dict(kernel.params), problem, device)
+        return compile_offline(partial(self._family.compile, dict(kernel.params), problem, device), device)
 
     def trial(self, kernel: Kernel, problem: Problem, session: Session) -> Trial:
         session.beat()
         self._require_support(kernel, problem, session.device)
+        if not session.device.is_cpu:
+            use_node_cache()
         prepare = partial(self._hooks.prepare_for, dict(kernel.params), problem, session.device)
         return CheckedTrial(prepare, workbench_for(problem, session), session)
 

@@ -25,7 +25,7 @@ _UNKNOWN_CPU_CACHE_BYTES = 64 * MIB
 
 
 class Timer(ABC):
-    """Times one kernel's call. `flush` is a buffer to write before each sample, if the cache is to be cold."""
+    """Times one kernel's call. For a cold cache, `flush` is a buffer to write before each sample."""
 
     # Set when the host's share of a call could not be kept out of a sample.
     includes_launch = False

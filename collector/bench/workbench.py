@@ -125,7 +125,7 @@ class Workbench:
 
 
 def workbench_for(problem: Problem, session: Session) -> Workbench:
-    """The session keeps one large problem and a few small ones, so that a control run evicts nothing costly."""
+    """One large problem and a few small ones are kept, so that a control run evicts nothing costly."""
     kept: dict[Problem, Workbench] = session.kept.setdefault("workbenches", {})
     if problem in kept and not kept[problem].is_suspect:
         kept[problem] = kept.pop(problem)

@@ -66,7 +66,7 @@ class Add(_Elementwise):
     def variants(self, problem: Problem) -> Sequence[Problem]:
         """A 2-D shape's rows are split between `batch` and `m` for the interleaved broadcast, so that all
         three have as many outputs."""
-        dims = {broadcast: problem.dims for broadcast in BROADCASTS}
+        dims = dict.fromkeys(BROADCASTS, problem.dims)
         if problem.batch == 1:
             candidates = range(min(math.isqrt(problem.m), 1024), 0, -1)
             batch = next(divisor for divisor in candidates if problem.m % divisor == 0)
