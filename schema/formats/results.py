@@ -12,6 +12,7 @@ import numpy as np
 
 from kerneloracle.schema.errors import OracleError
 from kerneloracle.schema.formats import canonical
+from kerneloracle.schema.formats.aiter import read as aiter
 from kerneloracle.schema.formats.reading.attempts import Attempts
 from kerneloracle.schema.formats.reading.audit import audit
 from kerneloracle.schema.formats.reading.delimited import find_header, read_delimited
@@ -109,10 +110,12 @@ def _read(source: Source, assumed: Assumed) -> Attempts:
 
 
 def _is_header(keys: Set[str]) -> bool:
-    return canonical.is_header(keys)
+    return aiter.is_header(keys) or canonical.is_header(keys)
 
 
 def _read_table(table: Table, assumed: Assumed) -> Attempts:
+    if aiter.is_header(table.columns.keys()):
+        return aiter.read_aiter(table, assumed)
     if canonical.is_header(table.columns.keys()):
         return canonical.read_canonical(table, assumed)
     raise _unrecognised(table.source)

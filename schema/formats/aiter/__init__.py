@@ -1,0 +1,1 @@
+"""AITER's tuned, untuned and profile tables."""

@@ -1,0 +1,228 @@
+"""AITER's families of tables: their names and columns, and how its runtime looks a shape up in them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from kerneloracle.schema.formats.reading.table import column_key
+
+
+def _next_power_of_two(m: int) -> int:
+    return 1 << (m - 1).bit_length()
+
+
+def _stepped_sizes(m: int, n: int) -> tuple[int, ...]:
+    step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
+    return m, -(-m // step) * step, 8192 if m > 8192 and n > 4096 else _next_power_of_two(m)
+
+
+def _compiled_sizes(m: int, n: int) -> tuple[int, ...]:
+    if 1 < m <= 16:
+        return m, 16
+    if m <= 16384:
+        return m, _next_power_of_two(m)
+    return m, max(m, 20480)
+
+
+def _token_sizes(tokens: int, n: int) -> tuple[int, ...]:
+    return (131072, 32768) if tokens >= 131072 else (min(_next_power_of_two(tokens), 32768),)
+
+
+@dataclass(frozen=True)
+class Family:
+    """`dtype` is that of the operands where the key does not give it, and `variant` what all its problems share.
+
+    `sizes_tried(M, N)` gives the M values (tokens, for MoE) that AITER looks for, in order.
+    """
+
+    name: str
+    stem: str
+    env_name: str
+    key_columns: tuple[str, ...]
+    result_columns: tuple[str, ...]
+    dtype: str
+    variant: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    sizes_tried: Callable[[int, int], tuple[int, ...]] = _stepped_sizes
+    # The libtypes that its dispatcher knows, where that is not all of them.
+    libtypes: tuple[str, ...] = ()
+
+    @property
+    def kernel_family(self) -> str:
+        return f"aiter_{self.name}"
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.stem}.csv"
+
+    @property
+    def untuned_stem(self) -> str:
+        return self.stem.replace("tuned", "untuned")
+
+    @property
+    def header(self) -> tuple[str, ...]:
+        return ("gfx", "cu_num", *self.key_columns, *self.result_columns)
+
+    @property
+    def is_moe(self) -> bool:
+        return "token" in self.key_columns
+
+
+MOE_DIMS = ("token", "model_dim", "inter_dim", "expert", "topk")
+_MNK = ("M", "N", "K")
+_RESULTS = ("kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio")
+_ROWWISE, _BLOCKS, _PRESHUFFLED = {"scaling": "rowwise"}, {"scaling": "block"}, {"preshuffle": True}
+
+FAMILIES = {
+    family.name: family
+    for family in (
+        Family(
+            "a8w8",
+            "a8w8_tuned_gemm",
+            "AITER_CONFIG_GEMM_A8W8",
+            (*_MNK, "q_dtype_w"),
+            _RESULTS,
+            "int8",
+            _ROWWISE,
+            _compiled_sizes,
+        ),
+        Family(
+            "a8w8_bpreshuffle",
+            "a8w8_bpreshuffle_tuned_gemm",
+            "AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE",
+            (*_MNK, "q_dtype_w"),
+            ("libtype", *_RESULTS),
+            "fp8",
+            _ROWWISE | _PRESHUFFLED,
+        ),
+        Family(
+            "a8w8_blockscale",
+            "a8w8_blockscale_tuned_gemm",
+            "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
+            _MNK,
+            ("libtype", *_RESULTS),
+            "fp8",
+            _BLOCKS,
+            libtypes=("ck", "cktile"),
+        ),
+        Family(
+            "a8w8_blockscale_bpreshuffle",
+            "a8w8_blockscale_bpreshuffle_tuned_gemm",
+            "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE",
+            _MNK,
+            ("libtype", *_RESULTS),
+            "fp8",
+            _BLOCKS | _PRESHUFFLED,
+        ),
+        Family(
+            "a4w4_blockscale",
+            "a4w4_blockscale_tuned_gemm",
+            "AITER_CONFIG_GEMM_A4W4",
+            _MNK,
+            _RESULTS,
+            "fp4",
+            _BLOCKS,
+        ),
+        Family(
+            "a8w8_batched",
+            "a8w8_tuned_batched_gemm",
+            "AITER_CONFIG_A8W8_BATCHED_GEMM",
+            ("B", *_MNK),
+            _RESULTS,
+            "int8",
+            _ROWWISE,
+            _compiled_sizes,
+        ),
+        Family(
+            "bf16_batched",
+            "bf16_tuned_batched_gemm",
+            "AITER_CONFIG_BF16_BATCHED_GEMM",
+            ("B", *_MNK),
+            _RESULTS,
+            "bf16",
+            {},
+            _compiled_sizes,
+        ),
+        Family(
+            "bf16",
+            "bf16_tuned_gemm",
+            "AITER_CONFIG_GEMM_BF16",
+            (*_MNK, "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"),
+            ("libtype", "solidx", "splitK", "us", "kernelName", "err_ratio", "tflops", "bw"),
+            "bf16",
+        ),
+        Family(
+            "fmoe",
+            "tuned_fmoe",
+            "AITER_CONFIG_FMOE",
+            (
+                *MOE_DIMS,
+                *["act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"],
+            ),
+            tuple(
+                [
+                    "block_m",
+                    "ksplit",
+                    "us1",
+                    "kernelName1",
+                    "err1",
+                    "us2",
+                    "kernelName2",
+                    "err2",
+                    "us",
+                    "run_1stage",
+                    "tflops",
+                    "bw",
+                ]
+            ),
+            "bf16",
+            {},
+            _token_sizes,
+        ),
+    )
+}
+
+# Words in a kernel's name, most telling first.
+_FAMILY_OF_WORDS = (
+    (("a8w8_batched",), "a8w8_batched"),
+    (("bf16_batched",), "bf16_batched"),
+    (("a4w4",), "a4w4_blockscale"),
+    (("f4gemm",), "a4w4_blockscale"),
+    (("blockscale", "preshuf"), "a8w8_blockscale_bpreshuffle"),
+    (("blockscale",), "a8w8_blockscale"),
+    (("preshuf",), "a8w8_bpreshuffle"),
+    (("a8w8",), "a8w8"),
+)
+
+
+def family_named_in(file_name: str) -> Family | None:
+    """The family with the longest stem, tuned or untuned, that occurs anywhere in the name."""
+    name = file_name.lower().replace("untuned", "tuned")
+    matches = [family for family in FAMILIES.values() if family.stem in name]
+    return max(matches, key=lambda family: len(family.stem), default=None)
+
+
+def family_shown_by(keys: Set[str], kernel_names: Iterable[str]) -> Family | None:
+    """From the `column_key`s of a header and, as several families share one, the kernels' names."""
+    if "token" in keys:
+        return FAMILIES["fmoe"]
+    if keys & {"solidx", "scaleab", "outdtype"}:
+        return FAMILIES["bf16"]
+    shown = set()
+    for name in map(str.lower, kernel_names):
+        found = (family for words, family in _FAMILY_OF_WORDS if all(word in name for word in words))
+        shown.add(next(found, None))
+    candidates = [family for family in FAMILIES.values() if family.name in shown]
+    if not candidates:
+        candidates = [family for family in FAMILIES.values() if _is_header_of(family, keys)]
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def _is_header_of(family: Family, keys: Set[str]) -> bool:
+    return set(map(column_key, family.header)) | {"gfx"} == keys | {"gfx"}
+
+
+def arch_inferred_from(num_cus: int) -> str:
+    """AITER's own rule for a table without a gfx column. Empty for a count that it does not know."""
+    return {256: "gfx950", 80: "gfx942", 304: "gfx942"}.get(num_cus, "")
