@@ -28,6 +28,10 @@ class StorageError(OracleError):
         self.is_transient = is_transient
 
 
+class NoDatabase(OracleError):
+    """Nothing has been stored at that location yet."""
+
+
 class Database:
     """Use `open_database`, which also checks the revision."""
 
@@ -124,7 +128,7 @@ def open_database(location: str | Path | None = None, *, create: bool = False) -
     nothing_there = f"There is no database at {database.name}. Run `collector sweep` or `collector import`"
     if database.path and not database.path.exists():
         if not create:
-            raise OracleError(f"{nothing_there}, or name another with --db.")
+            raise NoDatabase(f"{nothing_there}, or name another with --db.")
         database.path.parent.mkdir(parents=True, exist_ok=True)
     revision = database.revision()
     if revision is None and create:
@@ -135,7 +139,7 @@ def open_database(location: str | Path | None = None, *, create: bool = False) -
         time.sleep(0.1)
         revision = database.revision()
     if revision is None:
-        raise OracleError(f"{nothing_there} first.")
+        raise NoDatabase(f"{nothing_there} first.")
     if revision != REVISION:
         newer = (
             " If a newer Kernel Oracle wrote it, install that version instead." if revision > REVISION else ""

@@ -11,6 +11,9 @@ from typing import Any, Final
 
 from kerneloracle.schema.dtypes import default_output_dtype
 
+# Scales a median absolute deviation to the standard deviation of normal noise: the unit of every spread.
+MAD_TO_SIGMA = 1.4826
+
 
 class Status:
     """How an attempt ended. Plain strings, because they travel in bulk to SQL, numpy and JSON."""

@@ -42,6 +42,9 @@ class Session:
     def beat(self) -> None:
         """Restart the `--timeout` clock. Call it before each step that a kernel could hang in."""
 
+    def turn_to(self, position: int) -> None:
+        """Note which of several interleaved kernels runs next, and restart the clock."""
+
     @contextmanager
     def untimed(self) -> Iterator[None]:
         """Around work that is not the kernel's, such as the reference: `--timeout` does not apply."""
@@ -84,6 +87,11 @@ class Backend(ABC):
     def kernels(self, device: Device, problem: Problem) -> Sequence[Kernel]:
         """The candidates; none if the family is not for this problem. Called in the driver for every
         problem: return the same list object whenever the list is the same."""
+
+    @property
+    def compiles(self) -> bool:
+        """Whether workers should send this family's pairs through `binary_key` and `compile`."""
+        return type(self).compile is not Backend.compile
 
     def binary_key(self, kernel: Kernel, problem: Problem) -> str | None:
         """Equal for pairs that share a compiled binary; None if there is nothing to compile."""

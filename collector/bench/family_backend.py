@@ -49,6 +49,10 @@ class FamilyBackend(Backend):
             self._kernels[key] = self._named_apart(map(self._kernel, configs))
         return self._kernels[key]
 
+    @property
+    def compiles(self) -> bool:
+        return type(self._family).compile is not KernelFamily.compile
+
     def binary_key(self, kernel: Kernel, problem: Problem) -> str | None:
         if unmet_requirement(kernel.requirements, problem):
             return None

@@ -29,6 +29,18 @@ class Placement:
     executor: str = "ray"
     workers: int | None = None
 
+    def accepts(self, device: Device) -> bool:
+        return self.arch in (None, device.arch) and self.num_cus in (None, device.num_cus)
+
+    def nothing_matches(self, found: Sequence[Device]) -> str:
+        wanted = " ".join(filter(None, [self.arch, self.num_cus and f"with {self.num_cus} CUs"])) or "to use"
+        listing = ", ".join(f"{count} x {device}" for device, count in Counter(found).items())
+        where = "The cluster has" if self.address else "This machine has"
+        return (
+            f"There is no device {wanted}. {where}: {listing or 'cpu only'}. Choose one of these with --arch, join "
+            "a cluster that has it with --address, or see the plan with --dry-run."
+        )
+
 
 @dataclass(frozen=True)
 class SweepRequest:
@@ -39,9 +51,11 @@ class SweepRequest:
     # None: cold on a GPU, warm on a CPU.
     cache: str | None = None
     timeout_s: float = DEFAULT_TIMEOUT_S
-    # Measure pairs again even if they have a result.
-    remeasure: bool = False
+    # Added to the detected stack, for a change that cannot be detected.
+    stack_label: str = ""
     command_line: Sequence[str] = ()
+    # The flags of `collector sweep` that set up the same kernels again, for `collector status`.
+    reproduction_flags: Sequence[str] = ()
 
 
 @dataclass

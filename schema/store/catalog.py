@@ -64,7 +64,7 @@ def _rows_with(
     connection: Connection, key: Column[str], wanted: list[str], *others: Column[Any]
 ) -> list[Any]:
     query = select(key, *others)
-    if len(wanted) * 4 > _last_id(connection, key.table):  # reading all is then cheaper than looking each up
+    if len(wanted) * 4 > last_id(connection, key.table):  # reading all is then cheaper than looking each up
         return list(connection.execute(query))
     rows: list[Row[Any]] = []
     for start in range(0, len(wanted), _KEYS_PER_QUERY):
@@ -72,7 +72,7 @@ def _rows_with(
     return rows
 
 
-def _last_id(connection: Connection, table: Table) -> int:
+def last_id(connection: Connection, table: Table) -> int:
     return connection.scalar(select(func.max(table.c.id))) or 0
 
 
@@ -118,12 +118,12 @@ def _assign_new_ids(
     connection: Connection, table: Table, records: Sequence[Any], ids: np.ndarray
 ) -> list[int]:
     """Fill the zeros in `ids`, and return the index of one record for each new id."""
-    last_id = _last_id(connection, table)
+    first_free = last_id(connection, table) + 1
     assigned: dict[Any, int] = {}
     firsts = []
     for index in np.flatnonzero(ids == 0).tolist():
-        ids[index] = new_id = assigned.setdefault(records[index], last_id + len(assigned) + 1)
-        if new_id > last_id + len(firsts):
+        ids[index] = new_id = assigned.setdefault(records[index], first_free + len(assigned))
+        if new_id == first_free + len(firsts):
             firsts.append(index)
     return firsts
 

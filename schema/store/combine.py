@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from kerneloracle.schema.records import Status
+from kerneloracle.schema.records import MAD_TO_SIGMA, Status
 from kerneloracle.schema.store.columns import Columns, group_medians, group_of_row, group_starts
 
 PAIR_KEY = ("environment_id", "problem_id", "kernel_id")
-# Scales a median absolute deviation to the standard deviation of normal noise.
-MAD_TO_SIGMA = 1.4826
 
 
 def combine_attempts(attempts: Columns) -> Columns:

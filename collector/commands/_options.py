@@ -1,0 +1,123 @@
+"""Options shared by the commands that put work on devices."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kerneloracle.schema.errors import UsageError
+from kerneloracle.schema.hardware import canonical_arch
+from kerneloracle.schema.ops import canonical_op
+
+if TYPE_CHECKING:
+    from kerneloracle.collector.backends.registry import BackendSpec
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_COUNT = click.IntRange(1, 2**31 - 1)
+
+
+def _finite(context: click.Context, parameter: click.Parameter, value: float) -> float:
+    if not math.isfinite(value):
+        raise click.BadParameter("give a number of seconds.")
+    return value
+
+
+timeout_option = click.option(
+    "--timeout",
+    "timeout_s",
+    type=click.FloatRange(min=0, min_open=True),
+    callback=_finite,
+    default=60.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long one call of a kernel, or its set-up, may take.",
+)
+
+
+def placement_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Passes the command `placement: Placement`."""
+
+    @click.option("--arch", help="gfx942, sm_90, cpu and so on.  [default: the GPUs found, else the CPU]")
+    @click.option("--num-cus", type=_COUNT, metavar="N", help="Only devices with this many compute units.")
+    @click.option("--address", metavar="RAY", help="Join this Ray cluster.  [default: a private local Ray]")
+    @click.option(
+        "--executor", type=click.Choice(["ray", "local"]), default="ray", help="local runs without Ray."
+    )
+    @click.option("--workers", type=_COUNT, metavar="N", help="Use this many devices at most.")
+    @functools.wraps(function)
+    def with_placement(
+        arch: str | None,
+        num_cus: int | None,
+        address: str | None,
+        executor: str,
+        workers: int | None,
+        **options: Any,
+    ) -> Any:
+        from kerneloracle.collector.sweep.request import Placement
+
+        placement = Placement(arch and canonical_arch(arch), num_cus, address, executor, workers)
+        return function(placement=placement, **options)
+
+    return with_placement
+
+
+def backend_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Passes the command `backends: BackendSpec`."""
+
+    @click.option("--op", help="gemm, add, where, lerp, or one from --kernels.  [default: gemm]")
+    @click.option(
+        "--backend",
+        "names",
+        multiple=True,
+        help="c, triton, torch, ck, aiter or an installed one.  [default: torch, and c or triton]",
+    )
+    @click.option("--kernels", type=_FILE, metavar="FILE.py", help="Your own kernel families and ops.")
+    @click.option("--space", type=_FILE, metavar="FILE.json", help="Narrows or replaces the triton configs.")
+    @click.option("--bin-dir", type=_FOLDER, metavar="DIR", help="The executables of the ck backend.")
+    @click.option("--aiter-dir", type=_FOLDER, metavar="DIR", help="The checkout of the aiter backend.")
+    @functools.wraps(function)
+    def with_backends(
+        op: str | None,
+        names: tuple[str, ...],
+        kernels: Path | None,
+        space: Path | None,
+        bin_dir: Path | None,
+        aiter_dir: Path | None,
+        **options: Any,
+    ) -> Any:
+        from kerneloracle.collector.backends.kernels_file import KernelsFile
+        from kerneloracle.collector.backends.registry import BackendSpec
+
+        paths = {"space_path": space, "bin_dir": bin_dir, "aiter_dir": aiter_dir}
+        settings: dict[str, Any] = {name: str(path.absolute()) for name, path in paths.items() if path}
+        if space:
+            settings["space"] = _read_json(space)
+        if bin_dir and not names:
+            names = ("ck",)
+        spec = BackendSpec(op and canonical_op(op), names, kernels and KernelsFile.read(kernels), settings)
+        return function(backends=spec, **options)
+
+    return with_backends
+
+
+def backend_flags(spec: BackendSpec) -> list[str]:
+    """The flags that give this spec again, from any folder."""
+    flags = [("--op", spec.op), *(("--backend", name) for name in spec.names)]
+    flags.append(("--kernels", spec.kernels_file and spec.kernels_file.path))
+    for flag, name in (("--space", "space_path"), ("--bin-dir", "bin_dir"), ("--aiter-dir", "aiter_dir")):
+        flags.append((flag, spec.options.get(name)))
+    return [word for flag, value in flags if value for word in (flag, str(value))]
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}. Fix the file.") from error

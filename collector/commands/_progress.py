@@ -1,0 +1,151 @@
+"""Showing a sweep while it runs, and summing it up."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+from kerneloracle.collector.plan import PairState, Plan
+from kerneloracle.collector.sweep.request import PlanReport, SweepObserver, SweepReport
+from kerneloracle.schema.commands.output import note, print_rows, say
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.records import Status
+from kerneloracle.schema.text import plural, printable
+
+_LOG_INTERVAL_S = 15.0
+_MAX_PROBLEMS_NAMED = 20
+
+
+class TerminalProgress(SweepObserver):
+    """A bar on a terminal, and a line now and then in a log. Inside it, SIGTERM acts like Ctrl-C."""
+
+    def __init__(self) -> None:
+        columns = (
+            TextColumn("Measuring"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("pairs"),
+            TimeElapsedColumn(),
+        )
+        self._bar = Progress(
+            *columns,
+            TextColumn("ETA"),
+            TimeRemainingColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task("", total=None)
+        self._started: float | None = None
+        self._last_logged = 0.0
+
+    def __enter__(self) -> TerminalProgress:
+        self._outer_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+        signal.signal(signal.SIGTERM, self._outer_handler)
+
+    def note(self, message: str) -> None:
+        if self._bar.disable:
+            note(message)
+        else:
+            self._bar.console.out(printable(message), highlight=False)
+
+    def progress(self, done_pairs: int, planned_pairs: int) -> None:
+        if not self._bar.disable:
+            self._bar.update(self._task, completed=done_pairs, total=planned_pairs)
+            return
+        now = time.monotonic()
+        if self._started is None:
+            self._started = self._last_logged = now
+            note(f"Measuring {plural(planned_pairs, 'pair')}.")
+        elif done_pairs and now - self._last_logged > _LOG_INTERVAL_S:
+            self._last_logged = now
+            left_s = (now - self._started) * (planned_pairs / done_pairs - 1)
+            note(f"{done_pairs:,} of {planned_pairs:,} pairs, ETA {timedelta(seconds=round(left_s))}")
+
+
+def print_plans(plans: Sequence[Plan], output_format: str) -> None:
+    """What --dry-run shows: a row for each problem, then the totals."""
+    rows = [
+        {"arch": plan.environment.device.arch, "timing": plan.environment.timing, "problem": str(problem)}
+        | {
+            "kernels": int((state != PairState.NOT_A_CANDIDATE).sum()),
+            "missing": int((state == PairState.MISSING).sum()),
+        }
+        for plan in plans
+        for problem, state in zip(plan.problems, plan.state, strict=True)
+    ]
+    print_rows(rows, output_format)
+    for plan in plans:
+        families = ", ".join(dict.fromkeys(kernel.family for kernel in plan.kernels)) or "none"
+        (say if output_format == "table" else note)(
+            f"Plan for {plan.environment.device}: {plural(len(plan.problems), 'problem')}, "
+            f"{plural(len(plan.kernels), 'kernel')} ({families}), {plural(plan.num_pairs, 'pair')}, "
+            f"{plan.count(PairState.MISSING):,} to measure. Nothing was written."
+        )
+
+
+def print_summary(report: SweepReport) -> None:
+    for part in report.plans:
+        environment = part.plan.environment
+        say(f"{environment.device}; {environment.stack}; {environment.timing}; {environment.origin}")
+        left_out = part.plan.count(PairState.MISSING) - part.unfinished
+        counts = {
+            "already stored": part.already_measured,
+            "unfinished": part.unfinished,
+            "not chosen": max(0, left_out),
+        }
+        say(
+            f"{plural(len(part.plan.problems), 'problem')}, {plural(part.plan.num_pairs, 'pair')}: "
+            + ", ".join(
+                [f"{part.statuses.total():,} measured", *(f"{n:,} {what}" for what, n in counts.items() if n)]
+            )
+        )
+        for status in Status.ALL:
+            if part.statuses[status]:
+                say(f"  {status:<14}{part.statuses[status]:>10,}")
+        if part.stop_reason:
+            say(part.stop_reason)
+    say(
+        f"Took {report.elapsed_s:.1f} s; devices were busy {report.busy_pct:.0f}% of the time after start-up."
+    )
+
+
+def require_complete(report: SweepReport) -> None:
+    """Raises, for exit status 1, unless every problem has a valid kernel."""
+    if unfinished := sum(part.unfinished for part in report.plans):
+        raise OracleError(
+            f"No device was left for {plural(unfinished, 'pair')}. Repeat the command to resume."
+        )
+    if faults := [_without_kernel(part) for part in report.plans if part.problems_without_kernel]:
+        raise OracleError("\n".join([*faults, "See why with: collector status"]))
+
+
+def _without_kernel(part: PlanReport) -> str:
+    problems = part.problems_without_kernel
+    lines = [f"  {problem}" for problem in problems[:_MAX_PROBLEMS_NAMED]]
+    if len(problems) > len(lines):
+        lines.append(f"  and {len(problems) - len(lines):,} more")
+    hint = "" if part.plan.kernels else " (no chosen backend has kernels for this device and dtype)"
+    return "\n".join([f"No valid kernel for {plural(len(problems), 'problem')}{hint}:", *lines])

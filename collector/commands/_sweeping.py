@@ -1,0 +1,141 @@
+"""The four things that `collector sweep` can do: measure, replay, reproduce, and show its plan."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sqlalchemy import select
+
+from kerneloracle.collector.backends.registry import load_op
+from kerneloracle.collector.commands._progress import (
+    TerminalProgress,
+    print_plans,
+    print_summary,
+    require_complete,
+)
+from kerneloracle.collector.plan import Plan, build_plan
+from kerneloracle.collector.strategies.base import Strategy
+from kerneloracle.collector.strategies.exhaustive import Exhaustive
+from kerneloracle.collector.strategies.single_pair import SinglePair, StoredPair
+from kerneloracle.collector.sweep.planning import plan_sweep
+from kerneloracle.collector.sweep.request import StrategyFactory, SweepRequest
+from kerneloracle.collector.sweep.run import run_inline, run_sweep
+from kerneloracle.collector.sweep.workload import ShapeWorkload
+from kerneloracle.schema import tables
+from kerneloracle.schema.commands.output import say
+from kerneloracle.schema.database import Database, NoDatabase, open_database
+from kerneloracle.schema.errors import OracleError, UsageError
+from kerneloracle.schema.records import Device, Purpose, Status
+from kerneloracle.schema.views import Filters
+
+
+@dataclass(frozen=True)
+class StrategyChoice:
+    name: str
+    budget: str | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.budget is not None and self.name != "guided":
+            raise UsageError("--budget limits a guided sweep. Add --strategy guided, or drop it.")
+
+    def exhaustive(self, plan: Plan) -> Strategy:
+        return Exhaustive(plan, self.seed)
+
+    def factory(self, database: Database, *, synchronous: bool) -> StrategyFactory:
+        if self.name != "guided":
+            return self.exhaustive
+        from kerneloracle.collector.strategies.guided import guided_strategy
+
+        return guided_strategy(self.budget, database, seed=self.seed, synchronous=synchronous)
+
+
+def measure(request: SweepRequest, choice: StrategyChoice, db: str | None) -> None:
+    # Mistakes in the flags and files show now, before a database is made or a cluster is joined.
+    request.workload(load_op(request.backends), Device(request.placement.arch or "cpu", 1))
+    with open_database(db, create=True) as database, TerminalProgress() as progress:
+        strategy = choice.factory(database, synchronous=False)
+        report = run_sweep(database, replace(request, strategy=strategy), progress)
+    print_summary(report)
+    require_complete(report)
+
+
+def show_plan(request: SweepRequest, db: str | None, output_format: str) -> None:
+    try:
+        with open_database(db) as database:
+            plans = plan_sweep(request, database)
+    except NoDatabase:
+        plans = plan_sweep(request, None)
+    print_plans(plans, output_format)
+
+
+def replay(
+    request: SweepRequest,
+    choice: StrategyChoice,
+    paths: Sequence[Path],
+    flags: ShapeWorkload,
+    db: str | None,
+    plan_format: str | None,
+) -> None:
+    """With `plan_format`, only show the plan."""
+    from kerneloracle.collector.replay import load_replay
+
+    if len(flags.dtypes) > 1 or len(flags.layouts) > 1:
+        raise UsageError(
+            "A replay takes one --dtype and one --layout at most. Without them it takes all in its files."
+        )
+    placement = request.placement
+    dtype, layout = next(iter(flags.dtypes), None), next(iter(flags.layouts), None)
+    filters = Filters(placement.arch, placement.num_cus, op=request.backends.op, dtype=dtype, layout=layout)
+    replays = load_replay(paths, filters)
+    if plan_format:
+        print_plans(
+            [build_plan(each.environment, each.workload, [each.backend]) for each in replays], plan_format
+        )
+        return
+    reports = []
+    with open_database(db, create=True) as database:
+        for each in replays:
+            strategy = choice.factory(database, synchronous=True)
+            own = replace(request, strategy=strategy, workload=lambda op, device, each=each: each.workload)  # type: ignore[misc]
+            with TerminalProgress() as progress:
+                reports.append(run_inline(database, own, progress, each.environment, each.backend))
+            print_summary(reports[-1])
+            say("\n".join(each.efficiency_summary(reports[-1].plans[0].plan)))
+    for report in reports:
+        require_complete(report)
+
+
+def reproduce(request: SweepRequest, reference: str, db: str | None) -> None:
+    with open_database(db) as database:
+        pair = StoredPair.find(database, reference)
+    request = replace(
+        request,
+        backends=replace(request.backends, op=pair.problem.op),
+        placement=replace(request.placement, workers=request.placement.workers or 1),
+        workload=lambda op, device: {pair.problem: 1.0},
+        strategy=lambda plan: SinglePair(plan, pair),
+    )
+    with open_database(db, create=True) as database, TerminalProgress() as progress:
+        report = run_sweep(database, request, progress)
+        measurements, kernels = tables.measurements, tables.kernels
+        attempts = database.rows(
+            select(kernels.c.name, *measurements.c["status", "latency_us", "error"])
+            .join(kernels, (kernels.c.id == measurements.c.kernel_id) & (kernels.c.lineage == pair.lineage))
+            .where(measurements.c.environment_id.in_(select(tables.environments.c.id)))
+            .where(measurements.c.problem_id == int(reference.partition(":")[0]))
+            .where(measurements.c.run_id == report.run_id, measurements.c.purpose != Purpose.CONTROL)
+            .order_by(measurements.c.id)
+        )
+    if not attempts:
+        raise OracleError("The chosen backends no longer have that kernel. Check --backend and --kernels.")
+    say(f"{attempts[0]['name']} on {pair.problem}")
+    for attempt in attempts:
+        is_ok = attempt["status"] == Status.OK
+        say(
+            f"  ok: {attempt['latency_us']:.2f} us" if is_ok else f"  {attempt['status']}: {attempt['error']}"
+        )
+    if any(attempt["status"] != Status.OK for attempt in attempts):
+        raise OracleError("The failure is reproduced.")

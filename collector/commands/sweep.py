@@ -1,0 +1,125 @@
+"""`collector sweep`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from kerneloracle.collector.commands._options import (
+    backend_flags,
+    backend_options,
+    placement_options,
+    timeout_option,
+)
+from kerneloracle.schema.commands.group import command_line
+from kerneloracle.schema.commands.options import db_option, format_option
+from kerneloracle.schema.errors import UsageError
+
+if TYPE_CHECKING:
+    from kerneloracle.collector.backends.registry import BackendSpec
+    from kerneloracle.collector.sweep.request import Placement
+
+
+@click.command("sweep")
+@placement_options
+@backend_options
+@click.option("--dtype", "dtypes", multiple=True, help="Input type.  [default: fp16, on a CPU fp32]")
+@click.option("--layout", "layouts", multiple=True, help="rcr, rrr, crr or ccr.  [default: rcr]")
+@click.option(
+    "--shapes",
+    multiple=True,
+    metavar="SHAPES",
+    help="MxNxK, a grid, a preset (small, squares, llm, awkward, elementwise), a model or a file.",
+)
+@click.option(
+    "--strategy", type=click.Choice(["exhaustive", "guided"]), default="exhaustive", show_default=True
+)
+@click.option(
+    "--budget", metavar="2%|5000|30m", help="What a guided sweep may spend: a share, a count or a time."
+)
+@click.option(
+    "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Of the strategy's choices."
+)
+@click.option(
+    "--replay",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    metavar="FILE...",
+    help="Run the strategy against recorded timings instead of a device.",
+)
+@click.argument("more_replays", nargs=-1, type=click.Path(exists=True, path_type=Path), metavar="")
+@timeout_option
+@click.option("--cache", type=click.Choice(["cold", "warm"]), help="[default: cold, on a CPU warm]")
+@click.option(
+    "--stack", "stack_label", default="", metavar="LABEL", help="Marks a change that is not detected."
+)
+@click.option(
+    "--reproduce", metavar="PROBLEM:KERNEL", help="Run one stored pair again; see `collector status`."
+)
+@click.option("--dry-run", is_flag=True, help="Print the plan and write nothing. Needs no GPU.")
+@format_option
+@db_option
+def command(
+    placement: Placement,
+    backends: BackendSpec,
+    dtypes: tuple[str, ...],
+    layouts: tuple[str, ...],
+    shapes: tuple[str, ...],
+    strategy: str,
+    budget: str | None,
+    seed: int,
+    replay: tuple[Path, ...],
+    more_replays: tuple[Path, ...],
+    timeout_s: float,
+    cache: str | None,
+    stack_label: str,
+    reproduce: str | None,
+    dry_run: bool,
+    output_format: str,
+    db: str | None,
+) -> None:
+    """Check and time kernels over shapes, and store every result.
+
+    Repeating a command measures only what is missing. The exit status is 0 when every problem has a
+    valid kernel.
+
+    \b
+    Examples:
+      collector sweep
+      collector sweep --arch gfx942 --address auto --dtype fp8 --shapes 'm=1..4096*2,n=4096,k=4096'
+      collector sweep --kernels mine.py --shapes awkward --executor local
+      collector sweep --arch gfx942 --strategy guided --budget 2%
+    """
+    from kerneloracle.collector.commands import _sweeping
+    from kerneloracle.collector.sweep.request import SweepRequest
+    from kerneloracle.collector.sweep.workload import ShapeWorkload
+
+    if more_replays and not replay:
+        raise UsageError(
+            f"Unexpected argument {more_replays[0]}. Put --shapes, --kernels or --replay before it."
+        )
+    if replay and (shapes or backends.names or backends.kernels_file or reproduce):
+        raise UsageError(
+            "A replay takes its shapes and kernels from its files. Drop --shapes, --backend and --kernels."
+        )
+    choice = _sweeping.StrategyChoice(strategy, budget, seed)
+    flags = backend_flags(backends)
+    for flag, value in (("--address", placement.address), ("--cache", cache), ("--stack", stack_label)):
+        flags += [flag, value] if value else []
+    flags += ["--timeout", f"{timeout_s:g}", *([] if placement.address else ["--executor", "local"])]
+    workload = ShapeWorkload(shapes, dtypes, layouts)
+    request = SweepRequest(
+        backends, workload, choice.exhaustive, placement, cache, timeout_s, stack_label, command_line(), flags
+    )
+    if replay:
+        _sweeping.replay(
+            request, choice, [*replay, *more_replays], workload, db, output_format if dry_run else None
+        )
+    elif dry_run:
+        _sweeping.show_plan(request, db, output_format)
+    elif reproduce:
+        _sweeping.reproduce(request, reproduce, db)
+    else:
+        _sweeping.measure(request, choice, db)

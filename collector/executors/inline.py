@@ -1,0 +1,69 @@
+"""One worker that runs in the driver's own thread, for backends that launch nothing, such as a replay."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from kerneloracle.collector.backends.base import WARM, Backend, Session
+from kerneloracle.collector.executors.base import Executor, Handle, Slot
+from kerneloracle.collector.op import Op
+from kerneloracle.collector.runner.isolation import failed_attempt
+from kerneloracle.collector.runner.measuring import Measurer
+from kerneloracle.collector.runner.messages import Failure, Job, Outcome, WorkerInfo, WorkerSetup
+from kerneloracle.schema.records import Environment, Kernel, Problem
+
+
+class InlineExecutor(Executor):
+    def __init__(self, environment: Environment, backend: Backend) -> None:
+        self._environment, self._backend = environment, backend
+
+    def slots(self) -> list[Slot]:
+        return [Slot("inline", 0, False, 1)]
+
+    def launch(self, slot: Slot, setup: WorkerSetup) -> Handle:
+        return _InlineWorker(self._environment, self._backend)
+
+
+class _InlineWorker(Handle):
+    def __init__(self, environment: Environment, backend: Backend) -> None:
+        self._environment, self._backend = environment, backend
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(getattr(self, method)(*arguments))
+        return future
+
+    def dismiss(self) -> None:
+        pass
+
+    def start(self) -> WorkerInfo:
+        environment = self._environment
+        return WorkerInfo(
+            environment.device, environment.stack, "", "", {self._backend.family: environment.timing}
+        )
+
+    def load_plan(self, plan: int, problems: Sequence[Problem], kernels: Sequence[Kernel]) -> None:
+        self._problems, self._kernels = problems, kernels
+        # Recorded kernels keep the families that they were recorded with.
+        backends = dict.fromkeys({kernel.family for kernel in kernels}, self._backend)
+        self._measurer = Measurer(backends, Session(self._environment.device, Op(), WARM))
+
+    def exchange(self, jobs: Sequence[Job], linger_s: float) -> list[Outcome]:
+        return [self._run(job) for job in jobs]
+
+    def _run(self, job: Job) -> Outcome:
+        started = time.perf_counter()
+        kernels = [self._kernels[index] for index in job.kernels]
+        answer = (
+            self._measurer.measure(job.purpose, self._problems[job.problem], kernels, job.best_us)
+            if kernels
+            else []
+        )
+        if isinstance(answer, Failure):
+            attempts = [failed_attempt(job.kernels[answer.position], answer)]
+        else:
+            attempts = [attempt._replace(kernel=job.kernels[attempt.kernel]) for attempt in answer]
+        return Outcome(attempts, time.perf_counter() - started)

@@ -1,0 +1,212 @@
+"""Keeping one verified worker on every device that a placement asks for, as nodes come and go."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from kerneloracle.collector.backends.registry import BackendSpec
+from kerneloracle.collector.executors.base import Executor, Handle, Slot, WorkerLost
+from kerneloracle.collector.executors.local import LocalExecutor, local_slots
+from kerneloracle.collector.executors.private_ray import isolate_ray
+from kerneloracle.collector.runner import masks
+from kerneloracle.collector.runner.messages import WorkerInfo, WorkerSetup
+from kerneloracle.collector.sweep.request import Placement
+from kerneloracle.schema.errors import OracleError, UsageError
+from kerneloracle.schema.records import Device
+
+_RECRUIT_INTERVAL_S = 1.0
+_MAX_FAILED_STARTS = 3
+# A GPU that another Ray job holds keeps our actor waiting.
+_START_WAIT_S, _STRAGGLER_WAIT_S = 600.0, 60.0
+
+
+def make_executor(placement: Placement) -> Executor:
+    if placement.executor == "local":
+        if placement.address:
+            raise UsageError(
+                "--address joins a Ray cluster, so it cannot go with --executor local. Drop one."
+            )
+        return LocalExecutor(placement)
+    slots = [] if placement.address else local_slots(placement)
+    os.environ.update(masks.normalised(os.environ))
+    if not placement.address:
+        isolate_ray()
+    try:
+        from kerneloracle.collector.executors import ray_executor
+    except ImportError as error:
+        raise OracleError(f"Ray cannot be loaded ({error}). Install it, or use --executor local.") from error
+    return ray_executor.ClusterRay(placement) if placement.address else ray_executor.PrivateRay(slots)
+
+
+@dataclass(eq=False)
+class ReadyWorker:
+    slot: Slot
+    handle: Handle
+    info: WorkerInfo
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        return self.handle.call(method, *arguments)
+
+
+class Pool:
+    def __init__(
+        self, executor: Executor, placement: Placement, setup: WorkerSetup, note: Callable[[str], None]
+    ) -> None:
+        self._executor, self._placement, self._setup, self._note = executor, placement, setup, note
+        self._starting: dict[Slot, tuple[Handle, Future[WorkerInfo]]] = {}
+        self.workers: dict[Slot, ReadyWorker] = {}
+        # Refused and retired workers. They keep their GPUs for now, so that no new actor is given one.
+        self._benched: dict[Slot, Handle] = {}
+        self._refused: list[Handle] = []
+        self._failed_starts: Counter[Slot] = Counter()
+        self._other_devices: list[Device] = []
+        self._last_fault = ""
+        self._has_had_workers = False
+        self._next_recruit = 0.0
+        self._opened = self._last_staffed = time.monotonic()
+        for message in executor.notes:
+            note(message)
+
+    @property
+    def is_starting(self) -> bool:
+        return bool(self._starting)
+
+    @property
+    def may_bring_new_devices(self) -> bool:
+        """Whether a GPU that is still starting might be of a kind not seen yet. Not worth a long wait."""
+        return (
+            any(slot.is_gpu for slot in self._starting)
+            and time.monotonic() < self._opened + _STRAGGLER_WAIT_S
+        )
+
+    def poll(self) -> list[ReadyWorker]:
+        """The workers that have become ready. Raises if there is none, and none can be expected."""
+        if time.monotonic() >= self._next_recruit:
+            self._recruit()
+        done = [slot for slot, (_, future) in self._starting.items() if future.done()]
+        admitted = [worker for slot in done if (worker := self._admit(slot))]
+        if len(admitted) < len(done):
+            self._recruit()
+        while self._refused and not self._starting:
+            self._refused.pop().dismiss()
+        if self.workers:
+            self._has_had_workers, self._last_staffed = True, time.monotonic()
+        else:
+            self._check_prospects()
+        return admitted
+
+    def _recruit(self) -> None:
+        self._next_recruit = time.monotonic() + _RECRUIT_INTERVAL_S
+        for slot in self._executor.slots():
+            if len(self.workers) + len(self._starting) == self._placement.workers:
+                return
+            is_taken = slot in self.workers or slot in self._starting or slot in self._benched
+            if not is_taken and self._failed_starts[slot] < _MAX_FAILED_STARTS:
+                handle = self._executor.launch(slot, self._setup)
+                self._starting[slot] = handle, handle.call("start")
+
+    def _admit(self, slot: Slot) -> ReadyWorker | None:
+        handle, future = self._starting.pop(slot)
+        try:
+            info = future.result()
+        except WorkerLost as error:
+            handle.dismiss()
+            self._failed_starts[slot] += 1
+            self._last_fault = f"A worker was lost while starting: {error}"
+            return None
+        except OracleError as error:
+            self._benched[slot] = handle
+            if isinstance(error, UsageError):
+                raise
+            self._report_fault(f"Not using device {slot.index} of {slot.node[:12]}: {error}")
+            return None
+        self._failed_starts[slot] = 0
+        if not self._placement.accepts(info.device):
+            self._benched[slot] = handle
+            self._refused.append(handle)
+            self._other_devices.append(info.device)
+            return None
+        if slot.is_gpu and any(other.info.card == info.card for other in self.workers.values()):
+            self._benched[slot] = handle
+            self._report_fault(
+                f"Two workers were given the card {info.card}; using one. Check the masks with `collector doctor`."
+            )
+            return None
+        for warning in info.warnings:
+            self._note(warning)
+        self.workers[slot] = ReadyWorker(slot, handle, info)
+        return self.workers[slot]
+
+    def _report_fault(self, message: str) -> None:
+        self._last_fault = message
+        self._note(message)
+
+    def _check_prospects(self) -> None:
+        waited_s = time.monotonic() - self._last_staffed
+        if waited_s < (_START_WAIT_S if self._starting else self._executor.grace_s * self._has_had_workers):
+            return
+        if self._starting:
+            raise OracleError(
+                f"No worker started in {_START_WAIT_S:.0f} s. See with `ray status` whether other jobs hold the devices."
+            )
+        if self._last_fault:
+            raise NoWorkersLeft(f"No usable device is left. {self._last_fault}")
+        raise OracleError(self._placement.nothing_matches(self._other_devices))
+
+    def replace(self, worker: ReadyWorker, reason: str) -> None:
+        """The worker is gone: start another in its place, if the place still exists."""
+        del self.workers[worker.slot]
+        worker.handle.dismiss()
+        self._report_fault(f"Lost the worker on {worker.info.card}: {reason}")
+        self._next_recruit = 0.0
+
+    def retire(self, worker: ReadyWorker, reason: str) -> None:
+        del self.workers[worker.slot]
+        self._benched[worker.slot] = worker.handle
+        worker.call("close")
+        self._report_fault(f"Retired {worker.info.card}: {reason}")
+        self._next_recruit = 0.0
+
+    def close(self) -> None:
+        starting = [handle for handle, _ in self._starting.values()]
+        try:
+            for handle in [
+                *starting,
+                *self._benched.values(),
+                *(worker.handle for worker in self.workers.values()),
+            ]:
+                handle.dismiss()
+        finally:
+            self._executor.close()
+
+
+class NoWorkersLeft(OracleError):
+    pass
+
+
+@contextmanager
+def open_workers(
+    placement: Placement,
+    backends: BackendSpec | None = None,
+    note: Callable[[str], None] = lambda message: None,
+) -> Iterator[list[ReadyWorker]]:
+    """All the workers that can start now, for work that is not a sweep."""
+    pool = Pool(
+        make_executor(placement), placement, WorkerSetup(backends or BackendSpec(names=("torch",))), note
+    )
+    try:
+        pool.poll()
+        deadline = time.monotonic() + _STRAGGLER_WAIT_S
+        while not pool.workers or (pool.is_starting and time.monotonic() < deadline):
+            time.sleep(0.05)
+            pool.poll()
+        yield list(pool.workers.values())
+    finally:
+        pool.close()

@@ -1,0 +1,175 @@
+"""One Ray actor for each device. Import this through `pool.make_executor`, which sets the environment first."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from kerneloracle.collector.executors.base import Executor, Handle, Slot, WorkerLost
+from kerneloracle.collector.executors.private_ray import private_home
+from kerneloracle.collector.runner import masks
+from kerneloracle.collector.runner.messages import Seat, WorkerSetup
+from kerneloracle.collector.runner.worker import Worker
+from kerneloracle.collector.sweep.request import Placement
+from kerneloracle.schema.errors import OracleError
+
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+# Results travel as return values; the object store only ever holds a plan's kernel list.
+_OBJECT_STORE_BYTES = 256 * 2**20
+_AMDSMI_ADVICE = "Ray finds AMD GPUs through the amdsmi package: install it there and restart Ray, or start Ray with --num-gpus."
+
+
+class _Actor:
+    def __init__(self, setup: WorkerSetup, seat: Seat, asks_ray_for_gpu: bool) -> None:
+        if asks_ray_for_gpu:
+            (gpu,) = ray.get_gpu_ids()
+            seat = replace(seat, index=gpu, environ=masks.undo_assignment(gpu))
+        self._worker = Worker(setup, seat)
+
+    def call(self, method: str, *arguments: Any) -> tuple[Any, OracleError | None]:
+        """Our errors travel as values, because Ray would add a traceback to their text."""
+        try:
+            return getattr(self._worker, method)(*arguments), None
+        except OracleError as error:
+            return None, error
+
+
+class _RayHandle(Handle):
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        unwrapped: Future[Any] = Future()
+
+        def unwrap(reply: Future[Any]) -> None:
+            if failure := reply.exception():
+                unwrapped.set_exception(WorkerLost(str(failure).strip().rpartition("\n")[2]))
+                return
+            value, error = reply.result()
+            if error:
+                unwrapped.set_exception(error)
+            else:
+                unwrapped.set_result(value)
+
+        self._actor.call.remote(method, *arguments).future().add_done_callback(unwrap)
+        return unwrapped
+
+    def dismiss(self) -> None:
+        ray.kill(self._actor)
+
+
+class PrivateRay(Executor):
+    """A Ray on this machine alone. We have probed its devices already, so Ray need not find or mask them."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._slots = list(slots)
+        self._environ = {name: os.environ.get(name, "") for name in ("HOME", masks.HIP, masks.CUDA)}
+        # Not under $TMPDIR, which can be too long for the path of a socket.
+        self._folder = Path(tempfile.mkdtemp(prefix="kerneloracle-", dir="/tmp"))
+        try:
+            with private_home(self._folder):
+                ray.init(
+                    address="local",
+                    num_cpus=len(slots),
+                    num_gpus=0,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    _temp_dir=str(self._folder),
+                    **_QUIET,
+                )
+        except Exception as error:
+            self.close()
+            raise OracleError(f"Ray did not start: {error}. Try --executor local.") from error
+
+    def slots(self) -> list[Slot]:
+        return self._slots
+
+    def launch(self, slot: Slot, setup: WorkerSetup) -> Handle:
+        seat = Seat(slot.is_gpu, slot.index, slot.workers_on_node, self._environ)
+        return _RayHandle(ray.remote(_Actor).options(num_cpus=1).remote(setup, seat, False))
+
+    def close(self) -> None:
+        ray.shutdown()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class ClusterRay(Executor):
+    grace_s = 60.0
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        try:
+            ray.init(address=placement.address, **_QUIET)
+        except Exception as error:
+            raise OracleError(
+                f"Cannot join the Ray cluster at {placement.address}: {str(error).strip()} Check the address, and "
+                "that RAY_AUTH_TOKEN or ~/.ray/auth_token holds the cluster's token."
+            ) from error
+        nodes = _live_nodes()
+        has_gpus = any(node["Resources"].get("GPU") for node in nodes)
+        self._wants_gpus = placement.arch != "cpu" and (has_gpus or placement.arch is not None)
+        self._first_core: dict[str, int] = {}
+        self._cores_given: Counter[str] = Counter()
+        self.notes = self._notes_on_hidden_gpus(nodes) if placement.arch != "cpu" else []
+
+    def _notes_on_hidden_gpus(self, nodes: list[dict[str, Any]]) -> list[str]:
+        check = ray.remote(_hides_amd_gpus)
+        bare = [node for node in nodes if not node["Resources"].get("GPU")]
+        replies = [
+            check.options(num_cpus=0, scheduling_strategy=_on(node["NodeID"])).remote() for node in bare
+        ]
+        ready = ray.wait(replies, num_returns=len(replies), timeout=30)[0] if replies else []
+        notes = [
+            f"{node['NodeManagerHostname']} has an AMD GPU driver, but offers Ray no GPU. {_AMDSMI_ADVICE}"
+            for node, reply in zip(bare, replies, strict=True)
+            if reply in ready and not reply.future().exception() and ray.get(reply)
+        ]
+        if not notes and len(bare) == len(nodes) and self._wants_gpus:
+            notes.append(f"No node offers Ray a GPU. {_AMDSMI_ADVICE}")
+        return notes
+
+    def slots(self) -> list[Slot]:
+        slots = []
+        for node in _live_nodes():
+            name, host = node["NodeID"], node["NodeManagerHostname"]
+            count = int(node["Resources"].get("GPU" if self._wants_gpus else "CPU", 0))
+            if name not in self._first_core:  # nodes that share a host must not pin the same cores
+                self._first_core[name] = 0 if self._wants_gpus else self._cores_given[host]
+                self._cores_given[host] += count
+            slots += [
+                Slot(name, self._first_core[name] + index, self._wants_gpus, count) for index in range(count)
+            ]
+        return slots
+
+    def launch(self, slot: Slot, setup: WorkerSetup) -> Handle:
+        resources = {"num_gpus": 1, "num_cpus": 0} if slot.is_gpu else {"num_cpus": 1}
+        actor = ray.remote(_Actor).options(scheduling_strategy=_on(slot.node), **resources)
+        return _RayHandle(
+            actor.remote(setup, Seat(slot.is_gpu, slot.index, slot.workers_on_node), slot.is_gpu)
+        )
+
+    def close(self) -> None:
+        ray.shutdown()
+
+
+def _live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _on(node_id: str) -> Any:
+    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node_id, soft=False)
+
+
+def _hides_amd_gpus() -> bool:
+    return Path("/dev/kfd").exists() and importlib.util.find_spec("amdsmi") is None

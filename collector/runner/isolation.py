@@ -1,0 +1,114 @@
+"""Running one job in a disposable process: retries, recycling, and who is to blame."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from kerneloracle.collector.runner.child import Child, Zygote
+from kerneloracle.collector.runner.messages import Attempt, Failure, Job, Seat, WorkerInfo, WorkerSetup
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.records import Kernel, Problem, Purpose, Status
+
+# How many attempts a pair gets, each in a fresh process. Other failures would only repeat.
+_MAX_ATTEMPTS = {Status.CRASHED: 3, Status.TIMEOUT: 2, Status.OUT_OF_MEMORY: 2, Status.ERROR: 2}
+_MAX_START_ATTEMPTS = 3
+_LEAK_LIMIT_BYTES = 512 * 2**20
+
+
+def failed_attempt(kernel: int, failure: Failure, *, is_void: bool = False) -> Attempt:
+    return Attempt(
+        kernel, failure.status, max_error=failure.max_error, error=failure.message, is_void=is_void
+    )
+
+
+class Isolator:
+    def __init__(self, zygote: Zygote, setup: WorkerSetup, seat: Seat, cores: Collection[int]) -> None:
+        self._zygote, self._setup, self._seat, self._cores = zygote, setup, seat, cores
+        self._child: Child | None = None
+        # What the child held after its first job; None until then.
+        self._settled_bytes: int | None = None
+        self._is_closed = False
+        self.info: WorkerInfo | None = None
+
+    def child(self) -> Child:
+        """A live child that has opened this worker's card."""
+        if self._child and self._child.is_alive:
+            return self._child
+        for _ in range(_MAX_START_ATTEMPTS):
+            if self._is_closed:
+                raise OracleError("The worker is closing.")
+            self._child = Child(
+                self._zygote, environ={}, cores=self._cores, shows_output=self._seat.shows_kernel_output
+            )
+            self._settled_bytes = None
+            info = self._child.call("open_device", self._setup, self._seat.is_gpu)
+            if not isinstance(info, Failure):
+                break
+        else:
+            raise OracleError(f"Its process cannot open the device: {info.message}")
+        self.info = self.info or info
+        if (info.hardware_id, info.stack) != (self.info.hardware_id, self.info.stack):
+            raise OracleError(
+                f"It now finds {info.card} with {info.stack}, where it had {self.info.card} with {self.info.stack}."
+            )
+        return self._child
+
+    def run(self, job: Job, problem: Problem, kernels: Sequence[Kernel]) -> list[Attempt]:
+        """A finalist that fails for good is dropped, and the round is held again without it."""
+        remaining = list(job.kernels)
+        attempts: list[Attempt] = []
+        failures: Counter[int] = Counter()
+        while True:
+            child = self.child()
+            is_fresh = self._settled_bytes is None
+            chosen = [kernels[index] for index in remaining]
+            answer = child.call(
+                "measure", job.purpose, problem, chosen, job.best_us, timeout_s=self._setup.timeout_s
+            )
+            self._recycle_if_spent(child, answer)
+            if not isinstance(answer, Failure):
+                return attempts + [attempt._replace(kernel=remaining[attempt.kernel]) for attempt in answer]
+            if not remaining:  # the built-in health check
+                return [failed_attempt(-1, answer)]
+            if answer.is_damage and len(remaining) > 1:
+                culprits = self._failing_alone(job, problem, kernels, remaining)
+                attempts += culprits or [failed_attempt(remaining[answer.position], answer, is_void=True)]
+                blamed = {attempt.kernel for attempt in culprits} or set(remaining)
+            else:
+                kernel = remaining[answer.position]
+                # What earlier kernels leaked, or what the other finalists hold, is not this one's fault.
+                is_crowded_out = answer.status == Status.OUT_OF_MEMORY and not (
+                    is_fresh and len(remaining) == 1
+                )
+                attempts.append(failed_attempt(kernel, answer, is_void=is_crowded_out))
+                failures[kernel] += is_fresh or not is_crowded_out
+                blamed = {kernel} if failures[kernel] >= _MAX_ATTEMPTS.get(answer.status, 1) else set()
+            remaining = [kernel for kernel in remaining if kernel not in blamed]
+            if not remaining:
+                return attempts
+
+    def _failing_alone(
+        self, job: Job, problem: Problem, kernels: Sequence[Kernel], suspects: list[int]
+    ) -> list[Attempt]:
+        alone = (job._replace(purpose=Purpose.SEARCH, kernels=(kernel,)) for kernel in suspects)
+        attempts = [self.run(single, problem, kernels)[-1] for single in alone]
+        return [attempt for attempt in attempts if attempt.status != Status.OK]
+
+    def _recycle_if_spent(self, child: Child, answer: object) -> None:
+        """After an error a GPU context may stay poisoned, and after a stray write so may the heap."""
+        if self._settled_bytes is None:
+            self._settled_bytes = child.resident_bytes
+        is_poisoned = isinstance(answer, Failure) and (answer.status in _MAX_ATTEMPTS or answer.is_damage)
+        if is_poisoned or child.resident_bytes > self._settled_bytes + _LEAK_LIMIT_BYTES:
+            child.close()
+
+    def kill(self) -> None:
+        """Safe from any thread."""
+        self._is_closed = True
+        if self._child:
+            self._child.kill()
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()

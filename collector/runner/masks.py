@@ -1,0 +1,62 @@
+"""Which GPUs and cores a process may use.
+
+On ROCm the masks stack: HIP_VISIBLE_DEVICES, or else CUDA_VISIBLE_DEVICES, indexes into what
+ROCR_VISIBLE_DEVICES left. We never change ROCR, so a worker stays inside the inherited allocation.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+NO_GPUS = {HIP: "-1", CUDA: "-1"}
+
+
+def _entries(environ: Mapping[str, str], name: str) -> list[str]:
+    return [entry.strip() for entry in environ.get(name, "").split(",") if entry.strip()]
+
+
+def normalised(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables to set so that Ray and the HIP runtime both see the inherited GPUs.
+
+    Slurm gives every mask the same physical numbers. Stacked, they would select nothing, so a HIP or CUDA
+    list equal to the ROCR list means all of it. Ray refuses to load with ROCR alone.
+    """
+    allowed = _entries(environ, ROCR)
+    chosen = _entries(environ, HIP) or _entries(environ, CUDA)
+    if allowed and chosen in ([], allowed):
+        chosen = [str(index) for index in range(len(allowed))]
+    return {HIP: ",".join(chosen)} if chosen or ROCR in environ else {}
+
+
+def single_gpu(environ: Mapping[str, str], gpu: int | str) -> dict[str, str]:
+    """The masks that leave one GPU, as index 0. An int counts the GPUs that `environ` leaves visible; a
+    str is an entry of the inherited mask, which is how Ray names a GPU when there was one."""
+    if isinstance(gpu, str):
+        allowed = _entries(environ, ROCR)
+        is_physical_number = gpu in allowed and not (gpu.isdigit() and int(gpu) < len(allowed))
+        return {HIP: str(allowed.index(gpu)) if is_physical_number else gpu, CUDA: gpu}
+    environ = {**environ, **normalised(environ)}
+    masks = dict(NO_GPUS)
+    for name in masks:
+        entries = _entries(environ, name)
+        if gpu < len(entries) or not entries:
+            masks[name] = entries[gpu] if entries else str(gpu)
+    return masks
+
+
+def undo_assignment(gpu: int | str) -> dict[str, str]:
+    """Ray numbers GPUs with ints when the one mask that it reads was unset, and then sets that mask, blind
+    to the other. These blanks let `single_gpu` count within the other instead."""
+    return {name: "" for name in (HIP, CUDA) if isinstance(gpu, int) and os.environ.get(name) == str(gpu)}
+
+
+def usable_cores() -> list[int]:
+    """One thread of each physical core that this process may use: siblings would disturb each other."""
+    by_core: dict[str, int] = {}
+    for thread in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{thread}/topology/thread_siblings_list")
+        by_core.setdefault(siblings.read_text() if siblings.exists() else str(thread), thread)
+    return list(by_core.values())

@@ -1,0 +1,180 @@
+"""One environment's share of a sweep: which job comes next, and what each outcome means."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections import Counter, defaultdict, deque
+
+import numpy as np
+
+from kerneloracle.collector.plan import PairState, Plan
+from kerneloracle.collector.runner.messages import Attempt, Job, Outcome
+from kerneloracle.collector.strategies.base import Strategy
+from kerneloracle.collector.sweep.drift import ControlSeries
+from kerneloracle.collector.sweep.finals import Finals
+from kerneloracle.collector.sweep.request import PlanReport
+from kerneloracle.collector.sweep.resume import History, PlanIds
+from kerneloracle.collector.sweep.writer import Row
+from kerneloracle.schema.records import Purpose, Status
+
+# Where a card's control series stood when a kernel was timed.
+Pace = tuple[ControlSeries, int]
+
+_SCAN_INTERVAL_S = 0.2
+# No drift makes up for more than this.
+_HOPELESS_RATIO = 4
+_KNOWN_GOOD_KEPT = 16
+_round_labels = itertools.count(1)
+
+
+class Campaign:
+    def __init__(
+        self, number: int, plan: Plan, ids: PlanIds, history: History, strategy: Strategy, can_retime: bool
+    ) -> None:
+        self.number, self.plan, self.strategy, self.can_retime = number, plan, strategy, can_retime
+        self._environment_id, self._problem_ids = ids.environment, ids.problems.tolist()
+        incumbents = dict(history.incumbents.values())
+        self.kernels = [*plan.kernels, *incumbents]
+        self._kernel_ids = [*ids.kernels.tolist(), *incumbents.values()]
+        columns = {kernel: len(plan.kernels) + offset for offset, kernel in enumerate(incumbents)}
+        self._incumbents = {problem: columns[kernel] for problem, (kernel, _) in history.incumbents.items()}
+        self._baselines = [index for index, kernel in enumerate(plan.kernels) if kernel.is_baseline]
+        self._best_us = np.fmin.reduce(plan.latency_us, axis=1, initial=np.inf).tolist()
+
+        self._requeued: deque[Job] = deque()
+        self._final_jobs: deque[Job] = deque()
+        self._open_jobs = [0] * len(plan.problems)
+        self._num_open_jobs = 0
+        self._unconfirmed = set(history.unconfirmed) if can_retime else set()
+        self._finals: dict[int, Finals] = {}
+        self._paces: defaultdict[int, list[tuple[int, Pace]]] = defaultdict(list)
+        self._next_scan = 0.0
+        # Pairs that have worked, newest last: what a suspect device is tested with.
+        self.known_good: deque[Job] = deque(self._stored_winners(), _KNOWN_GOOD_KEPT)
+        self._already_measured = plan.num_pairs - plan.count(PairState.MISSING)
+        self.statuses: Counter[str] = Counter()
+
+    def _stored_winners(self) -> list[Job]:
+        solved = [problem for problem, best_us in enumerate(self._best_us) if best_us < math.inf][
+            :_KNOWN_GOOD_KEPT
+        ]
+        winners = [int(np.nanargmin(self.plan.latency_us[problem])) for problem in solved]
+        return [
+            Job(self.number, Purpose.SEARCH, problem, (kernel,))
+            for problem, kernel in zip(solved, winners, strict=True)
+        ]
+
+    @property
+    def is_finished(self) -> bool:
+        return self.strategy.is_finished and not self._num_open_jobs and not self._unconfirmed
+
+    def next_final(self) -> Job | None:
+        if not self._final_jobs and (time.monotonic() >= self._next_scan or not self._num_open_jobs):
+            self._next_scan = time.monotonic() + _SCAN_INTERVAL_S
+            for problem in sorted(self._unconfirmed):
+                self._open_finals_if_due(problem)
+        return self._final_jobs.popleft() if self._final_jobs else None
+
+    def next_searches(self, limit: int, last_problem: int | None) -> list[Job]:
+        jobs = [self._requeued.popleft() for _ in range(min(limit, len(self._requeued)))]
+        if len(jobs) < limit:
+            pairs = self.strategy.take(limit - len(jobs), last_problem)
+            self._num_open_jobs += len(pairs)
+            for problem, kernel in pairs:
+                self._open_jobs[problem] += 1
+                jobs.append(Job(self.number, Purpose.SEARCH, problem, (kernel,), self._best_us[problem]))
+        return jobs
+
+    def requeue(self, job: Job) -> None:
+        if job.purpose != Purpose.CONTROL:
+            (self._final_jobs if job.purpose == Purpose.FINAL else self._requeued).append(job)
+
+    def rows(self, job: Job, attempts: list[Attempt], card_id: int) -> list[Row]:
+        label = next(_round_labels) if job.purpose == Purpose.FINAL else 0
+        where = self._environment_id, self._problem_ids[job.problem]
+        return [
+            (
+                *where,
+                self._kernel_ids[attempt.kernel],
+                card_id,
+                job.purpose,
+                label * (attempt.status == Status.OK),
+                attempt,
+            )
+            for attempt in attempts
+            if job.kernels
+        ]
+
+    def settle(self, job: Job, outcome: Outcome, pace: Pace | None) -> None:
+        """Take in the outcome of a search or a final."""
+        problem = job.problem
+        self._open_jobs[problem] -= 1
+        self._num_open_jobs -= 1
+        if job.purpose == Purpose.FINAL:
+            self._settle_final(job, outcome)
+            return
+        attempt = outcome.attempts[-1]
+        is_ok = attempt.status == Status.OK
+        self.statuses[attempt.status] += 1
+        self.plan.state[problem, attempt.kernel] = PairState.OK if is_ok else PairState.FAILED
+        self.plan.latency_us[problem, attempt.kernel] = attempt.latency_us
+        if is_ok and self.can_retime:
+            self._best_us[problem] = min(self._best_us[problem], attempt.latency_us)
+            self._unconfirmed.add(problem)
+            if len(outcome.attempts) == 1:
+                self.known_good.append(job)
+            if pace and attempt.latency_us < _HOPELESS_RATIO * self._best_us[problem]:
+                self._paces[problem].append((attempt.kernel, pace))
+        self.strategy.observe((problem, attempt.kernel), outcome.cost_s, outcome.compile_s)
+        self._open_finals_if_due(problem)
+
+    def _open_finals_if_due(self, problem: int) -> None:
+        if (
+            self._open_jobs[problem]
+            or problem not in self._unconfirmed
+            or not self.strategy.is_settled(problem)
+        ):
+            return
+        self._unconfirmed.remove(problem)
+        latency_us = self.plan.latency_us[problem]
+        hopes_us = latency_us.copy()
+        for kernel, (series, num_readings) in self._paces.pop(problem, ()):
+            hopes_us[kernel] /= series.slowdown(num_readings)
+        invited = [kernel for kernel in self._baselines if self.plan.state[problem, kernel] == PairState.OK]
+        invited += [self._incumbents[problem]] if problem in self._incumbents else []
+        self._finals[problem] = Finals(np.fmin(hopes_us, latency_us), invited)
+        self._hold_round(problem, self._finals[problem].first_round(latency_us))
+
+    def _hold_round(self, problem: int, entrants: tuple[int, ...]) -> None:
+        if not entrants:
+            del self._finals[problem]
+            return
+        self._open_jobs[problem] += 1
+        self._num_open_jobs += 1
+        self._final_jobs.append(Job(self.number, Purpose.FINAL, problem, entrants))
+
+    def _settle_final(self, job: Job, outcome: Outcome) -> None:
+        for attempt in outcome.attempts:
+            if attempt.is_void or attempt.kernel >= len(self.plan.kernels):
+                continue
+            if attempt.status in (Status.OK, Status.WRONG_RESULT):
+                self.plan.latency_us[job.problem, attempt.kernel] = attempt.latency_us
+            if attempt.status == Status.WRONG_RESULT:
+                self.plan.state[job.problem, attempt.kernel] = PairState.FAILED
+                self.statuses.update({Status.WRONG_RESULT: 1, Status.OK: -min(1, self.statuses[Status.OK])})
+        self._hold_round(job.problem, self._finals[job.problem].next_round(job.kernels, outcome.attempts))
+
+    def report(self) -> PlanReport:
+        is_solved = (self.plan.state == PairState.OK).any(axis=1)
+        is_solved[list(self._incumbents)] = True
+        unfinished = max(1, self.strategy.planned_pairs - self.statuses.total())
+        return PlanReport(
+            self.plan,
+            self._already_measured,
+            +self.statuses,
+            0 if self.is_finished else unfinished,
+            self.strategy.stop_reason,
+            [problem for problem, solved in zip(self.plan.problems, is_solved, strict=True) if not solved],
+        )

@@ -1,0 +1,53 @@
+"""Following one card's speed over a sweep, by timing the same kernel again and again."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from kerneloracle.collector.runner.messages import Job, Outcome
+from kerneloracle.schema.records import Purpose, Status
+
+DRIFT_FLAG_PCT = 10.0
+# Readings come thick at first, when a card is warming up, and then take this share of its time.
+_FIRST_SPACING, _LAST_SPACING = 2, 40
+# Smaller changes are the control's own noise.
+_MIN_CORRECTION = 1.03
+
+
+class ControlSeries:
+    """The control is the first kernel that worked on the card; that timing is the first reading."""
+
+    def __init__(self, job: Job, outcome: Outcome) -> None:
+        self.job = job._replace(purpose=Purpose.CONTROL, best_us=math.inf)
+        self.readings_us = [outcome.attempts[-1].latency_us]
+        self._cost_s = 0.0
+        self._spacing = _FIRST_SPACING
+        self._queued_s = 0.0
+
+    def is_due_after(self, job_cost_s: float) -> bool:
+        """Call for each job that is queued; True means that the control should follow it."""
+        self._queued_s += job_cost_s
+        if self._queued_s < self._spacing * max(self._cost_s, job_cost_s):
+            return False
+        self._queued_s, self._spacing = 0.0, min(_LAST_SPACING, 2 * self._spacing)
+        return True
+
+    def read(self, outcome: Outcome) -> None:
+        if outcome.attempts[-1].status == Status.OK:
+            self.readings_us.append(outcome.attempts[-1].latency_us)
+            self._cost_s = outcome.cost_s
+
+    def slowdown(self, num_readings: int) -> float:
+        """How much slower than now the card may have been, just after that many readings."""
+        ratio = max(self.readings_us[num_readings - 1 : num_readings + 1]) / self.readings_us[-1]
+        return ratio if ratio > _MIN_CORRECTION or ratio < 1 / _MIN_CORRECTION else 1.0
+
+    @property
+    def drift_pct(self) -> float:
+        """The range of the readings, once a running median has taken out single outliers."""
+        if len(self.readings_us) < 4:
+            return 0.0
+        smoothed = np.median(np.lib.stride_tricks.sliding_window_view(self.readings_us, 3), axis=1)
+        return float(100 * (smoothed.max() / smoothed.min() - 1))

@@ -1,0 +1,189 @@
+"""The loop that keeps every worker fed and every outcome stored."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from kerneloracle.collector.executors.base import WorkerLost
+from kerneloracle.collector.executors.pool import NoWorkersLeft, Pool, ReadyWorker
+from kerneloracle.collector.runner.messages import Attempt, Job, Outcome, WorkerInfo
+from kerneloracle.collector.sweep.campaign import Campaign
+from kerneloracle.collector.sweep.drift import DRIFT_FLAG_PCT
+from kerneloracle.collector.sweep.lane import Lane
+from kerneloracle.collector.sweep.request import SweepObserver
+from kerneloracle.collector.sweep.writer import Writer
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.records import Purpose, Status
+from kerneloracle.schema.store import catalog
+
+# A worker reports this often, and less often in a large cluster, so that the driver's load stays level.
+_SHORTEST_LINGER_S, _MAX_EXCHANGES_PER_S = 0.25, 400
+_LINGERS_QUEUED = 3
+_TICK_S = 0.02
+# How long a device that has only failed waits for another to show that some kernel works.
+_WITNESS_WAIT_S = 30.0
+_MAX_WORKERS_LOST_TO_A_JOB = 3
+
+
+class Driver:
+    """`campaigns_for` gives the campaigns that a worker can take part in, creating them on first sight."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        writer: Writer,
+        campaigns_for: Callable[[WorkerInfo], Sequence[Campaign]],
+        observer: SweepObserver,
+    ) -> None:
+        self._pool, self._writer, self._campaigns_for, self._observer = pool, writer, campaigns_for, observer
+        self.campaigns: dict[int, Campaign] = {}
+        self._lanes: list[Lane] = []
+        self._replies: queue.SimpleQueue[tuple[Lane, Future[list[Outcome]]]] = queue.SimpleQueue()
+        self._workers_lost_to: Counter[Job] = Counter()
+        self._joined_at: dict[Lane, float] = {}
+        self._busy_s = self._present_s = 0.0
+
+    @property
+    def busy_pct(self) -> float:
+        return 100 * self._busy_s / self._present_s if self._present_s else 0.0
+
+    def run(self) -> None:
+        next_tick = 0.0
+        try:
+            while self._has_work():
+                if time.monotonic() >= next_tick:
+                    self._tick()
+                    next_tick = time.monotonic() + _TICK_S
+                try:
+                    self._take_reply(*self._replies.get(timeout=_TICK_S))
+                except queue.Empty:
+                    continue
+        except NoWorkersLeft as error:
+            if not self.campaigns:
+                raise
+            self._observer.note(str(error))
+        finally:
+            for lane in list(self._lanes):
+                self._close_lane(lane)
+            self._publish_progress()
+
+    def _has_work(self) -> bool:
+        """A campaign that has lost all its workers waits for a new one, unless none is on its way."""
+        unfinished = [number for number, campaign in self.campaigns.items() if not campaign.is_finished]
+        if not unfinished:
+            return not self.campaigns or self._pool.may_bring_new_devices
+        is_staffed = any(number in lane.campaigns for lane in self._lanes for number in unfinished)
+        return is_staffed or self._pool.is_starting or not self._lanes
+
+    def _tick(self) -> None:
+        for worker in self._pool.poll():
+            self._open_lane(worker)
+        for lane in list(self._lanes):
+            if not lane.is_exchanging:
+                self._feed(lane)
+        self._writer.add([])  # raises if the writer has failed
+        self._publish_progress()
+
+    def _publish_progress(self) -> None:
+        done = sum(campaign.statuses.total() for campaign in self.campaigns.values())
+        planned = sum(campaign.strategy.planned_pairs for campaign in self.campaigns.values())
+        self._writer.progress = {
+            **self._writer.progress,
+            "done_pairs": done,
+            "planned_pairs": max(done, planned),
+        }
+        if self.campaigns:
+            self._observer.progress(done, max(done, planned))
+
+    def _open_lane(self, worker: ReadyWorker) -> None:
+        campaigns = {campaign.number: campaign for campaign in self._campaigns_for(worker.info)}
+        self.campaigns |= campaigns
+        for campaign in campaigns.values():
+            worker.call("load_plan", campaign.number, campaign.plan.problems, campaign.kernels)
+        info = worker.info
+        card_id = self._writer.transact(
+            lambda connection: catalog.card_id(connection, info.host, info.hardware_id)
+        )
+        self._lanes.append(Lane(worker, card_id, campaigns))
+        self._joined_at[self._lanes[-1]] = time.monotonic()
+
+    def _close_lane(self, lane: Lane) -> None:
+        self._lanes.remove(lane)
+        self._busy_s += lane.busy_s
+        self._present_s += time.monotonic() - self._joined_at.pop(lane)
+        if lane.control and lane.control.drift_pct > DRIFT_FLAG_PCT:
+            self._observer.note(
+                f"The control kernel on {lane.worker.info.card} showed {lane.control.drift_pct:.0f}% drift. Winners "
+                "were timed again side by side; other figures from this card are that uncertain."
+            )
+
+    def _feed(self, lane: Lane) -> None:
+        linger_s = max(_SHORTEST_LINGER_S, len(self._lanes) / _MAX_EXCHANGES_PER_S)
+        jobs = lane.top_up(_LINGERS_QUEUED * linger_s)
+        if lane.needs_check:
+            if self._is_beyond_doubt_sick(lane):
+                self._retire(
+                    lane, f"it fails known-good kernels ({lane.last_error}). Its work is redone elsewhere."
+                )
+                return
+            known_good = None if lane.has_failed_known_good else lane.known_good_job()
+            if known_good or lane.failed_checks or not self._awaits_witness(lane):
+                jobs.append(lane.queue_check(known_good))
+        if lane.queued:
+            lane.is_exchanging = True
+            reply = lane.worker.call("exchange", jobs, linger_s)
+            reply.add_done_callback(lambda done: self._replies.put((lane, done)))
+
+    def _peers(self, lane: Lane) -> list[Lane]:
+        return [
+            other
+            for other in self._lanes
+            if other is not lane and other.campaigns.keys() & lane.campaigns.keys()
+        ]
+
+    def _is_beyond_doubt_sick(self, lane: Lane) -> bool:
+        """The last device must also fail the built-in check: it may be the kernels that have gone bad."""
+        has_help = self._pool.is_starting or self._peers(lane)
+        return lane.has_failed_known_good and bool(has_help or not lane.failed_checks[-1].kernels)
+
+    def _awaits_witness(self, lane: Lane) -> bool:
+        may_succeed = self._pool.is_starting or any(
+            other.queued and not other.suspects for other in self._peers(lane)
+        )
+        return may_succeed and time.monotonic() - self._joined_at[lane] < _WITNESS_WAIT_S
+
+    def _take_reply(self, lane: Lane, reply: Future[list[Outcome]]) -> None:
+        lane.is_exchanging = False
+        try:
+            outcomes = reply.result()
+        except WorkerLost as error:
+            self._replace(lane, str(error))
+        except OracleError as error:
+            self._retire(lane, str(error))
+        else:
+            self._writer.add(lane.receive(outcomes))
+            self._feed(lane)
+
+    def _retire(self, lane: Lane, reason: str) -> None:
+        self._writer.add(lane.abandon())
+        self._close_lane(lane)
+        self._pool.retire(lane.worker, reason)
+
+    def _replace(self, lane: Lane, reason: str) -> None:
+        job = lane.queued[0]
+        self._workers_lost_to[job] += 1
+        if job.purpose != Purpose.CONTROL and self._workers_lost_to[job] >= _MAX_WORKERS_LOST_TO_A_JOB:
+            error = f"{_MAX_WORKERS_LOST_TO_A_JOB} workers died while running it: {reason}"
+            # Among finalists there is no telling which one did it.
+            attempts = [
+                Attempt(kernel, Status.CRASHED, error=error, is_void=len(job.kernels) > 1)
+                for kernel in job.kernels
+            ]
+            self._writer.add(lane.convict_running_job(Outcome(attempts, 0.0)))
+        self._writer.add(lane.abandon())
+        self._close_lane(lane)
+        self._pool.replace(lane.worker, f"{reason} Its work is requeued.")

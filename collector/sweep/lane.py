@@ -1,0 +1,161 @@
+"""The driver's view of one worker: what it has queued, how fast it goes, and whether to believe it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Mapping
+
+from kerneloracle.collector.executors.pool import ReadyWorker
+from kerneloracle.collector.runner.messages import Job, Outcome
+from kerneloracle.collector.sweep.campaign import Campaign
+from kerneloracle.collector.sweep.drift import ControlSeries
+from kerneloracle.collector.sweep.writer import Row
+from kerneloracle.schema.records import Purpose, Status
+
+_MIN_QUEUED, _MAX_QUEUED = 2, 2000
+# Enough for the node's CPUs to compile well ahead of the device.
+_MIN_QUEUED_WHILE_COMPILING = 32
+_MAX_QUEUED_FINALS = 2
+_MAX_SUSPECTS, _MAX_SUSPICION_S = 8, 2.0
+_CHECKS_BEFORE_RETIRING = 3
+
+
+class Lane:
+    """A failure is only a suspect until the same device gets something right. Only then is it stored
+    against its kernel. If the device fails known-good kernels too, its suspects are void and are redone."""
+
+    def __init__(self, worker: ReadyWorker, card_id: int, campaigns: Mapping[int, Campaign]) -> None:
+        self.worker, self.campaigns, self._card_id = worker, campaigns, card_id
+        self.queued: deque[Job] = deque()
+        self.is_exchanging = False
+        self.control: ControlSeries | None = None
+        self.suspects: list[tuple[Job, Outcome]] = []
+        self.suspected_since = 0.0
+        self.failed_checks: list[Job] = []
+        self.last_error = ""
+        self.busy_s = 0.0
+        self._check: Job | None = None
+        self._pair_cost_s = math.inf
+        self._num_searches = 0
+        self._last_problem: dict[int, int] = {}
+
+    def top_up(self, horizon_s: float) -> list[Job]:
+        """New jobs, enough to keep the device busy for `horizon_s`."""
+        if self._check or len(self.suspects) >= _MAX_SUSPECTS or self.failed_checks:
+            return []
+        jobs: list[Job] = []
+        room = self._queue_length(horizon_s) - len(self.queued)
+        for campaign in self.campaigns.values():
+            if self._queued_finals() < _MAX_QUEUED_FINALS and (final := campaign.next_final()):
+                jobs.append(final)
+            searches = (
+                campaign.next_searches(room, self._last_problem.get(campaign.number)) if room > 0 else []
+            )
+            room -= len(searches)
+            for job in searches:
+                jobs.append(job)
+                self._last_problem[campaign.number] = job.problem
+                if self.control and self.control.is_due_after(self._pair_cost_s):
+                    jobs.append(self.control.job)
+        self.queued += jobs
+        return jobs
+
+    def _queued_finals(self) -> int:
+        return sum(job.purpose == Purpose.FINAL for job in self.queued)
+
+    def _queue_length(self, horizon_s: float) -> int:
+        info = self.worker.info
+        fewest = (
+            _MIN_QUEUED_WHILE_COMPILING if info.compiled_families and not info.device.is_cpu else _MIN_QUEUED
+        )
+        # A few quick pairs at the start must not win this worker a long queue.
+        return max(fewest, min(_MAX_QUEUED, self._num_searches, int(horizon_s / self._pair_cost_s)))
+
+    def receive(self, outcomes: list[Outcome]) -> list[Row]:
+        """Outcomes come in the order of their jobs. Returns the rows to store."""
+        rows: list[Row] = []
+        for outcome in outcomes:
+            job = self.queued.popleft()
+            self.busy_s += outcome.cost_s
+            status = outcome.attempts[-1].status if outcome.attempts else Status.OK
+            if status == Status.OK and (self.suspects or self.failed_checks):
+                rows += self._convict_suspects()
+            if job.purpose == Purpose.CONTROL:
+                rows += self._take_control(job, outcome, status)
+            elif status in (Status.OK, Status.UNSUPPORTED) or not self.campaigns[job.plan].can_retime:
+                rows += self._settle(job, outcome)
+            else:
+                self.suspected_since = self.suspected_since if self.suspects else time.monotonic()
+                self.suspects.append((job, outcome))
+        return rows
+
+    def _take_control(self, job: Job, outcome: Outcome, status: str) -> list[Row]:
+        if job is self._check:
+            self._check = None
+            if status != Status.OK:
+                self.failed_checks.append(job)
+                self.last_error = f"{status}: {outcome.attempts[-1].error}"
+        elif self.control and job == self.control.job:
+            self.control.read(outcome)
+            if status != Status.OK:
+                self.control = None
+        return self.campaigns[job.plan].rows(job, outcome.attempts, self._card_id)
+
+    def _settle(self, job: Job, outcome: Outcome) -> list[Row]:
+        campaign = self.campaigns[job.plan]
+        if job.purpose == Purpose.SEARCH:
+            self._num_searches += 1
+            weight = max(0.1, 1 / self._num_searches)
+            earlier_s = self._pair_cost_s if self._num_searches > 1 else 0.0
+            self._pair_cost_s = (1 - weight) * earlier_s + weight * max(outcome.cost_s, 1e-6)
+            if not self.control and campaign.can_retime and outcome.attempts[0].status == Status.OK:
+                self.control = ControlSeries(job, outcome)
+        campaign.settle(job, outcome, self.control and (self.control, len(self.control.readings_us)))
+        return campaign.rows(job, outcome.attempts, self._card_id)
+
+    def _convict_suspects(self) -> list[Row]:
+        suspects, self.suspects, self.failed_checks = self.suspects, [], []
+        return [row for job, outcome in suspects for row in self._settle(job, outcome)]
+
+    @property
+    def needs_check(self) -> bool:
+        if not self.suspects or self._check:
+            return False
+        is_overdue = time.monotonic() - self.suspected_since > _MAX_SUSPICION_S
+        return is_overdue or not self.queued or bool(self.failed_checks)
+
+    @property
+    def has_failed_known_good(self) -> bool:
+        return len(self.failed_checks) >= _CHECKS_BEFORE_RETIRING
+
+    def known_good_job(self) -> Job | None:
+        """A pair that has worked in this sweep, preferably one not yet tried as a check."""
+        suspected = {kernel for job, _ in self.suspects for kernel in job.kernels}
+        worked = self.campaigns[self.suspects[0][0].plan].known_good
+        checks = [job._replace(purpose=Purpose.CONTROL, best_us=math.inf) for job in reversed(worked)]
+        return min(
+            checks, key=lambda job: (job in self.failed_checks, job.kernels[0] in suspected), default=None
+        )
+
+    def queue_check(self, job: Job | None) -> Job:
+        """Without a job, the built-in health check."""
+        self._check = job or Job(self.suspects[0][0].plan, Purpose.CONTROL, 0, ())
+        self.queued.append(self._check)
+        return self._check
+
+    def abandon(self) -> list[Row]:
+        """Give all unsettled work back. Returns the suspects' attempts, as void rows."""
+        rows: list[Row] = []
+        for job, outcome in self.suspects:
+            voided = [attempt._replace(is_void=True) for attempt in outcome.attempts]
+            rows += self.campaigns[job.plan].rows(job, voided, self._card_id)
+        for job in [*self.queued, *(job for job, _ in self.suspects)]:
+            self.campaigns[job.plan].requeue(job)
+        self.queued.clear()
+        self.suspects = []
+        return rows
+
+    def convict_running_job(self, outcome: Outcome) -> list[Row]:
+        return self._settle(self.queued.popleft(), outcome)

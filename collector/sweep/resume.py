@@ -1,0 +1,137 @@
+"""Joining a plan to the database: its ids, and what has been measured already."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from sqlalchemy import Connection, select
+
+from kerneloracle.collector.op import Op
+from kerneloracle.collector.plan import PairState, Plan
+from kerneloracle.schema import tables
+from kerneloracle.schema.ops import Cost
+from kerneloracle.schema.records import Kernel, Status
+from kerneloracle.schema.store import catalog
+from kerneloracle.schema.store.bulk import select_columns
+from kerneloracle.schema.store.columns import Columns, take
+
+_RESULT_COLUMNS = ("kernel_id", "status", "latency_us", "last_attempt", "final_round")
+
+
+@dataclass(frozen=True)
+class PlanIds:
+    environment: int
+    problems: np.ndarray
+    kernels: np.ndarray
+
+
+@dataclass
+class History:
+    # Problems whose newest valid result has not been through a final round.
+    unconfirmed: set[int] = field(default_factory=set)
+    # By problem: the stored winner and its id, where the plan leaves it out but could still run it.
+    incumbents: dict[int, tuple[Kernel, int]] = field(default_factory=dict)
+
+
+def register_plan(connection: Connection, plan: Plan, op: Op) -> PlanIds:
+    costs = [Cost(*op.cost(problem)) for problem in plan.problems]
+    ids = PlanIds(
+        catalog.environment_id(connection, plan.environment),
+        catalog.problem_ids(connection, plan.problems, costs),
+        catalog.kernel_ids(connection, plan.kernels),
+    )
+    families = np.array([kernel.family for kernel in plan.kernels], object)
+    sizes = {}
+    for family in set(families):
+        counts = np.count_nonzero(plan.state[:, families == family], axis=1).tolist()
+        sizes |= {
+            (problem, family): count
+            for problem, count in zip(ids.problems.tolist(), counts, strict=True)
+            if count
+        }
+    catalog.record_spaces(connection, ids.environment, sizes)
+    if (plan.call_counts != 1).any():
+        catalog.record_call_counts(
+            connection, dict(zip(ids.problems.tolist(), plan.call_counts.tolist(), strict=True))
+        )
+    return ids
+
+
+def load_history(connection: Connection, plan: Plan, ids: PlanIds) -> History:
+    """Fill the plan with its stored results, one problem at a time, so that memory stays flat."""
+    history = History()
+    if not plan.kernels:
+        return history
+    last_id = catalog.last_id(connection, tables.kernels)
+    column_of = np.full(last_id + 1, -1)
+    column_of[ids.kernels] = np.arange(len(ids.kernels))
+    column_of_version = _columns_of_other_versions(connection, plan, ids, last_id)
+    winners = _stored_winners(connection, ids)
+    for row, problem_id in enumerate(ids.problems.tolist()):
+        if problem_id not in winners:
+            continue
+        key = {"environment_id": np.array([ids.environment]), "problem_id": np.array([problem_id])}
+        results = select_columns(connection, tables.pair_results, _RESULT_COLUMNS, key)
+        results = _current(results, column_of, column_of_version, plan.state[row])
+        columns, is_ok = column_of[results["kernel_id"]], results["status"] == Status.OK
+        plan.state[row, columns] = np.where(is_ok, PairState.OK, PairState.FAILED)
+        plan.latency_us[row, columns] = results["latency_us"]
+        if is_ok.any() and not results["final_round"][np.argmax(results["last_attempt"] * is_ok)]:
+            history.unconfirmed.add(row)
+    history.incumbents = _incumbents(connection, plan, ids, winners, column_of)
+    return history
+
+
+def _current(
+    results: Columns, column_of: np.ndarray, column_of_version: np.ndarray, state: np.ndarray
+) -> Columns:
+    """The candidates' results, less any that another source of the same kernel has since replaced."""
+    replaced_at = np.zeros(len(state) + 1, np.int64)  # the spare last cell takes the -1s
+    np.maximum.at(replaced_at, column_of_version[results["kernel_id"]], results["last_attempt"])
+    columns = column_of[results["kernel_id"]]
+    is_candidate = (columns >= 0) & (state[columns] != PairState.NOT_A_CANDIDATE)
+    return take(results, is_candidate & (results["last_attempt"] > replaced_at[columns]))
+
+
+def _columns_of_other_versions(connection: Connection, plan: Plan, ids: PlanIds, last_id: int) -> np.ndarray:
+    column_of_lineage = {kernel.lineage: column for column, kernel in enumerate(plan.kernels)}
+    columns = np.full(last_id + 1, -1)
+    kernels = tables.kernels
+    for kernel_id, lineage in connection.execute(
+        select(kernels.c.id, kernels.c.lineage).where(kernels.c.source_hash != "")
+    ):
+        columns[kernel_id] = column_of_lineage.get(lineage, -1)
+    columns[ids.kernels] = -1
+    return columns
+
+
+def _stored_winners(connection: Connection, ids: PlanIds) -> dict[int, int]:
+    keys = {"environment_id": np.full(len(ids.problems), ids.environment), "problem_id": ids.problems}
+    standings = select_columns(connection, tables.standings, ("problem_id", "kernel_id"), keys)
+    return dict(zip(standings["problem_id"].tolist(), standings["kernel_id"].tolist(), strict=True))
+
+
+def _incumbents(
+    connection: Connection, plan: Plan, ids: PlanIds, winners: Mapping[int, int], column_of: np.ndarray
+) -> dict[int, tuple[Kernel, int]]:
+    """A narrowed sweep must let these into its finals, or they would count as passed over."""
+    left_out = {
+        row: winner
+        for row, problem_id in enumerate(ids.problems.tolist())
+        if (winner := winners.get(problem_id))
+        and (column_of[winner] < 0 or not plan.state[row, column_of[winner]])
+    }
+    names = ("id", "family", "name", "params", "source_hash")
+    stored = select_columns(
+        connection, tables.kernels, names, {"id": np.unique(np.array(list(left_out.values()), int))}
+    )
+    builds = {(kernel.family, kernel.source_hash) for kernel in plan.kernels}
+    runnable = {
+        kernel_id: Kernel(family, name, json.loads(params), source_hash)
+        for kernel_id, family, name, params, source_hash in zip(*stored.values(), strict=True)
+        if (family, source_hash) in builds
+    }
+    return {row: (runnable[winner], winner) for row, winner in left_out.items() if winner in runnable}

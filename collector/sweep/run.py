@@ -1,0 +1,143 @@
+"""Running a sweep from start to finish."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from kerneloracle.collector.backends.base import Backend
+from kerneloracle.collector.backends.registry import load_toolbox
+from kerneloracle.collector.executors.base import Executor
+from kerneloracle.collector.executors.inline import InlineExecutor
+from kerneloracle.collector.executors.pool import Pool, make_executor
+from kerneloracle.collector.op import Op
+from kerneloracle.collector.plan import build_plan
+from kerneloracle.collector.runner.messages import WorkerInfo, WorkerSetup
+from kerneloracle.collector.sweep.campaign import Campaign
+from kerneloracle.collector.sweep.driver import Driver
+from kerneloracle.collector.sweep.planning import group_by_timing, labelled_stack
+from kerneloracle.collector.sweep.request import SweepObserver, SweepReport, SweepRequest
+from kerneloracle.collector.sweep.resume import load_history, register_plan
+from kerneloracle.collector.sweep.writer import Writer
+from kerneloracle.schema.database import Database
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.records import Environment, Origin, Problem
+from kerneloracle.schema.store import runs
+
+
+def run_sweep(database: Database, request: SweepRequest, observer: SweepObserver) -> SweepReport:
+    sweep = Sweep(database, request, observer)
+    return sweep.run(lambda: make_executor(request.placement), sweep.campaigns_for_worker)
+
+
+def run_inline(
+    database: Database,
+    request: SweepRequest,
+    observer: SweepObserver,
+    environment: Environment,
+    backend: Backend,
+) -> SweepReport:
+    """Sweep one backend that needs no device or isolation, such as a replay, as `environment`."""
+    sweep = Sweep(database, request, observer)
+    workload = request.workload(Op(), environment.device)
+    return sweep.run(
+        lambda: InlineExecutor(environment, backend),
+        lambda _: [sweep.campaign(environment, [backend], workload, Op())],
+    )
+
+
+class Sweep(SweepObserver):
+    """Owns a run's row in the database and its campaigns. It passes each note on once, and keeps it."""
+
+    def __init__(self, database: Database, request: SweepRequest, observer: SweepObserver) -> None:
+        self._request, self._observer = request, observer
+        self._notes: list[str] = []
+        self._campaigns: list[Campaign] = []
+        self._by_kind_of_worker: dict[object, list[Campaign]] = {}
+        self._writer = Writer(database, list(request.command_line), self.note)
+        self._publish_details()
+
+    def note(self, message: str) -> None:
+        if message not in self._notes:
+            self._notes.append(message)
+            self._observer.note(message)
+
+    def progress(self, done_pairs: int, planned_pairs: int) -> None:
+        self._observer.progress(done_pairs, planned_pairs)
+        self._publish_details()
+
+    def _publish_details(self) -> None:
+        request = self._request
+        details: dict[str, Any] = {"notes": list(self._notes), "flags": list(request.reproduction_flags)}
+        self._writer.progress = {**self._writer.progress, "details": details}
+
+    def run(
+        self,
+        start_executor: Callable[[], Executor],
+        campaigns_for: Callable[[WorkerInfo], Sequence[Campaign]],
+    ) -> SweepReport:
+        request, started = self._request, time.monotonic()
+        state, pool = runs.FAILED, None
+        try:
+            setup = WorkerSetup(request.backends, request.timeout_s, request.cache, secrets.token_hex(8))
+            pool = Pool(start_executor(), request.placement, setup, self.note)
+            driver = Driver(pool, self._writer, campaigns_for, self)
+            driver.run()
+            plans = [campaign.report() for campaign in self._campaigns]
+            report = SweepReport(
+                self._writer.run_id, plans, time.monotonic() - started, driver.busy_pct, self._notes
+            )
+            state = runs.FAILED if any(plan.unfinished for plan in plans) else runs.FINISHED
+        except (KeyboardInterrupt, SystemExit):
+            state = runs.INTERRUPTED
+            raise OracleError(
+                "Interrupted. What was measured is stored: repeat the command to resume."
+            ) from None
+        finally:
+            self._close(state, pool)
+        return report
+
+    def _close(self, state: str, pool: Pool | None) -> None:
+        self._publish_details()
+        try:
+            self._writer.close(state)
+        finally:
+            for campaign in self._campaigns:
+                campaign.strategy.close()
+            if pool:
+                pool.close()
+
+    def campaigns_for_worker(self, info: WorkerInfo) -> list[Campaign]:
+        """Workers of another product or stack are another environment, and measure the whole plan too."""
+        kind = info.device, info.stack, tuple(info.timings.items())
+        if kind not in self._by_kind_of_worker:
+            if not info.timings:
+                raise OracleError(f"No backend can run on {info.host}. {' '.join(info.warnings)}")
+            if self._campaigns:
+                self.note(
+                    f"{info.host} has {info.device} with {info.stack}, unlike other nodes: it is swept apart."
+                )
+            toolbox = load_toolbox(self._request.backends, info.device)
+            workload = self._request.workload(toolbox.op, info.device)
+            stack = labelled_stack(self._request, info.stack)
+            self._by_kind_of_worker[kind] = [
+                self.campaign(
+                    Environment(info.device, stack, timing, Origin.MEASURED), backends, workload, toolbox.op
+                )
+                for timing, backends in group_by_timing(toolbox, info.timings).items()
+            ]
+        return self._by_kind_of_worker[kind]
+
+    def campaign(
+        self, environment: Environment, backends: Sequence[Backend], workload: Mapping[Problem, float], op: Op
+    ) -> Campaign:
+        plan = build_plan(environment, workload, backends)
+        ids = self._writer.transact(lambda connection: register_plan(connection, plan, op))
+        history = self._writer.transact(lambda connection: load_history(connection, plan, ids), writes=False)
+        can_retime = all(backend.can_retime for backend in backends)
+        self._campaigns.append(
+            Campaign(len(self._campaigns), plan, ids, history, self._request.strategy(plan), can_retime)
+        )
+        return self._campaigns[-1]
