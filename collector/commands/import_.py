@@ -30,10 +30,9 @@ if TYPE_CHECKING:
 @click.option(
     "--err-ratio",
     type=click.FloatRange(0, 1),
-    default=0.05,
-    show_default=True,
     metavar="SHARE",
-    help="An AITER row with a larger share of mismatching elements has failed its check.",
+    help="An AITER row with a larger share of mismatching elements has failed its check.  "
+    "[default: as AITER's tuners, 0.05 for GEMMs and 0.5 for MoE]",
 )
 @click.option("--check", is_flag=True, help="Audit the files and name every odd row, but store nothing.")
 @format_option
@@ -43,7 +42,7 @@ def command(
     arch: str | None,
     num_cus: int | None,
     stack: str | None,
-    err_ratio: float,
+    err_ratio: float | None,
     check: bool,
     output_format: str,
     db: str | None,
@@ -84,9 +83,8 @@ def command(
         if not is_new:
             note(f"{row['file']} was already imported, so it adds nothing.")
     print_rows(rows, output_format)
-    note(
-        f"Imported {plural(sum(row['added'] for row in rows), 'row')} into {database.name}. Next: analysis oracle"
-    )
+    added = plural(sum(row["added"] for row in rows), "row")
+    note(f"Imported {added} into {database.name}. Next: analysis oracle")
 
 
 def _summary(file: ResultFile) -> dict[str, Any]:

@@ -1,15 +1,18 @@
-"""Reading Composable Kernel's canonical schema, from Parquet or CSV. Unknown columns are kernel parameters."""
+"""Reading Composable Kernel's canonical schema from Parquet or CSV. Other columns are kernel parameters."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Set
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kerneloracle.schema.dtypes import canonical_dtype
 from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.formats import ck_results
+from kerneloracle.schema.formats.ck_names import CK_FAMILY, parse_ck_name
 from kerneloracle.schema.formats.reading import cells
 from kerneloracle.schema.formats.reading.attempts import Attempts, kernels_per_contest
 from kerneloracle.schema.formats.reading.devices import Assumed, Environments
@@ -81,9 +84,11 @@ def read_canonical(table: Table, assumed: Assumed) -> Attempts:
     if "is_winner_only" not in table and _lists_only_winners(rows, len(problems), len(kernels)):
         rows["is_winner_only"][:] = True
         notes.append(Note("every problem has one kernel, so it was taken for a table of winners"))
+    attempts = Attempts(FORMAT, environments, problems, kernels, rows, notes)
+    _unround_ck_times(table, attempts)
     if "is_passed_over" in table:
-        rows = _with_final_round(rows, table.flags("is_passed_over"))
-    return Attempts(FORMAT, environments, problems, kernels, rows, notes)
+        attempts.rows = _with_final_round(rows, table.flags("is_passed_over"))
+    return attempts
 
 
 def _required_dims(table: Table) -> list[str]:
@@ -140,8 +145,10 @@ def _kernels(table: Table) -> tuple[np.ndarray, list[Kernel]]:
     return table.distinct((*described, *parameters), build)
 
 
-def _kernel(own: Mapping[str, Any], params: Mapping[str, Any]) -> Kernel:
+def _kernel(own: Mapping[str, Any], params: dict[str, Any]) -> Kernel:
     name = cells.text(own["kernel_name"], "kernel_name")
+    if len(own) == 1 and name.startswith("gemm_") and parse_ck_name(name):
+        return _ck_kernel(name, params)
     requirements = cells.json_object(own.get("requirements"), "requirements")
     if requirements:
         try:
@@ -155,6 +162,29 @@ def _kernel(own: Mapping[str, Any], params: Mapping[str, Any]) -> Kernel:
         requirements=requirements,
         is_baseline=cells.flag(own.get("is_baseline"), "is_baseline", is_vendor_kernel(name)),
     )
+
+
+def _ck_kernel(name: str, params: dict[str, Any]) -> Kernel:
+    """The same kernel as from CK's other files, unless the columns say more than its name."""
+    kernel = ck_results.named_kernel(name, params.pop("split_k", None))
+    stated = {key: value for key, value in params.items() if value != 0 or not key.startswith("vec_")}
+    if all(kernel.params.get(key) == value for key, value in stated.items()):
+        return kernel
+    return replace(kernel, params={**kernel.params, **stated}, requirements={})
+
+
+def _unround_ck_times(table: Table, attempts: Attempts) -> None:
+    """CK's converters copy times that were printed in steps of 10 us, and call those under 5 us invalid."""
+    rows = attempts.rows
+    is_ck = np.array([kernel.family == CK_FAMILY for kernel in attempts.kernels], bool)[rows["kernel"]]
+    if not is_ck.any() or "status" in table:
+        return
+    rates = table.numbers("measured_tflops"), table.numbers("bandwidth_gb_s")
+    latency_us = np.where(
+        is_ck, ck_results.unrounded_latencies_us(attempts, *rates, 0.01), rows["latency_us"]
+    )
+    rows["status"][(rows["latency_us"] == 0) & (latency_us > 0)] = Status.OK
+    rows["latency_us"] = latency_us
 
 
 def _outcomes(table: Table) -> Columns:

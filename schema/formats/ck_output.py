@@ -46,9 +46,14 @@ class CkRecord:
         return recovered_latency_us(problem, *figures)
 
 
+def record_offsets(text: str) -> list[int]:
+    """Where each object starts, whole or torn."""
+    return [match.start() for match in _OBJECT_START.finditer(text)]
+
+
 def ck_records(text: str) -> Iterator[CkRecord]:
     """Every whole object in `text`. Banners, stray braces and torn objects are passed over."""
-    starts = [match.start() for match in _OBJECT_START.finditer(text)]
+    starts = record_offsets(text)
     for start, end in zip(starts, [*starts[1:], len(text)], strict=False):
         try:
             document, _ = _DECODER.raw_decode(_NOT_FINITE.sub("null", text[start:end]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,29 @@ from typing import Any
 import numpy as np
 
 from kerneloracle.schema.errors import OracleError
-from kerneloracle.schema.formats import canonical
+from kerneloracle.schema.formats import canonical, ck_results, hipblaslt, tunableop
 from kerneloracle.schema.formats.aiter import read as aiter
 from kerneloracle.schema.formats.reading.attempts import Attempts
 from kerneloracle.schema.formats.reading.audit import audit
-from kerneloracle.schema.formats.reading.delimited import find_header, read_delimited
+from kerneloracle.schema.formats.reading.delimited import HeaderTest, find_header, read_delimited
 from kerneloracle.schema.formats.reading.devices import Assumed
 from kerneloracle.schema.formats.reading.notes import Note
-from kerneloracle.schema.formats.reading.source import Source, UnrecognisedFileError, files_under, open_source
+from kerneloracle.schema.formats.reading.source import (
+    Source,
+    UnrecognisedFileError,
+    expand_folders,
+    open_source,
+)
 from kerneloracle.schema.formats.reading.table import Table
 from kerneloracle.schema.records import digest
 from kerneloracle.schema.store.columns import Columns, num_rows, take
 from kerneloracle.schema.timings import Timings
+
+_TABLE_READERS: Sequence[tuple[HeaderTest, Callable[[Table, Assumed], Attempts]]] = (
+    (aiter.is_header, aiter.read_aiter),
+    (ck_results.is_header, ck_results.read_csv),
+    (canonical.is_header, canonical.read_canonical),
+)
 
 
 @dataclass(frozen=True)
@@ -61,9 +72,9 @@ class Results:
 def read_results(
     paths: Sequence[Path], assumed: Assumed | None = None, *, keep_going: bool = False
 ) -> Results:
-    """`paths` are files, packed with gzip or not, and folders, in which other kinds of file are passed over."""
+    """`paths` are files, gzipped or not, and folders, in which other kinds of file are passed over."""
     results = Results([], [], [])
-    for path, is_named in _expand(paths):
+    for path, is_named in expand_folders(paths):
         try:
             results.files.append(read_result_file(path, assumed or Assumed()))
         except OracleError as error:
@@ -78,11 +89,6 @@ def read_results(
     return results
 
 
-def _expand(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
-    for path in map(Path, paths):
-        yield from ((file, False) for file in files_under(path)) if path.is_dir() else [(path, True)]
-
-
 def read_result_file(path: Path, assumed: Assumed) -> ResultFile:
     source = open_source(path)
     attempts = _read(source, assumed)
@@ -95,7 +101,13 @@ def read_result_file(path: Path, assumed: Assumed) -> ResultFile:
     identity = hashlib.sha256(source.data).hexdigest(), attempts.format, *map(repr, attempts.environments)
     candidates, winners = (_by_environment(attempts, chosen) for chosen in (~is_winner_only, is_winner_only))
     return ResultFile(
-        path, attempts.format, digest(*identity), candidates, winners, attempts.notes, source.line_word
+        path,
+        attempts.format,
+        digest(*identity),
+        candidates,
+        winners,
+        attempts.notes,
+        attempts.line_word or source.line_word,
     )
 
 
@@ -104,25 +116,43 @@ def _read(source: Source, assumed: Assumed) -> Attempts:
         from kerneloracle.schema.formats.reading.parquet import read_parquet
 
         return _read_table(read_parquet(source), assumed)
+    if ck_results.is_json(source):
+        return ck_results.read_json(source, assumed)
     if header := find_header(source, _is_header):
         return _read_table(read_delimited(source, header, _is_header), assumed)
+    if tunableop.is_tunableop(source):
+        return tunableop.read_tunableop(source, assumed)
+    if ck_results.is_log(source):
+        return ck_results.read_log(source, assumed)
+    if hipblaslt.is_bench_output(source):
+        return hipblaslt.read_bench_output(source, assumed)
+    if hipblaslt.is_call_log(source) or find_header(source, _is_header_of_shapes):
+        raise UnrecognisedFileError.of_shapes(source.path)
     raise _unrecognised(source)
 
 
 def _is_header(keys: Set[str]) -> bool:
-    return aiter.is_header(keys) or canonical.is_header(keys)
+    return "transa" not in keys and any(is_header(keys) for is_header, _ in _TABLE_READERS)
+
+
+def _is_header_of_shapes(keys: Set[str]) -> bool:
+    return keys >= {"m", "n", "k"} or keys >= {"token", "modeldim"}
 
 
 def _read_table(table: Table, assumed: Assumed) -> Attempts:
-    if aiter.is_header(table.columns.keys()):
-        return aiter.read_aiter(table, assumed)
-    if canonical.is_header(table.columns.keys()):
-        return canonical.read_canonical(table, assumed)
+    for is_header, read in _TABLE_READERS:
+        if is_header(table.columns.keys()):
+            return read(table, assumed)
     raise _unrecognised(table.source)
 
 
 def _unrecognised(source: Source) -> UnrecognisedFileError:
-    return UnrecognisedFileError(f"{source.path} holds no results in a known format.")
+    if not source.data.strip():
+        return UnrecognisedFileError(f"{source.path} is empty. Check the run that should have written it.")
+    return UnrecognisedFileError(
+        f"{source.path} is not a result file of AITER, CK, TunableOp or hipblaslt-bench. A table of your own "
+        "needs the columns arch, hw_num_cus, dtype, layout, m, n, k, kernel_name and latency_ms."
+    )
 
 
 def _by_environment(attempts: Attempts, is_chosen: np.ndarray) -> list[Timings]:

@@ -29,7 +29,7 @@ def read_shapes(text: str, dim_names: Sequence[str] = ("m", "n", "k")) -> list[S
     if any(map(os.path.exists, paths)):
         from kerneloracle.schema.formats.shape_files import read_shape_files
 
-        return read_shape_files([Path(path) for path in paths])
+        return read_shape_files([Path(path) for path in paths], dim_names)
     if "=" in text:
         return parse_grid(text)
     raise UsageError(

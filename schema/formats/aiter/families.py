@@ -32,7 +32,7 @@ def _token_sizes(tokens: int, n: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Family:
-    """`dtype` is that of the operands where the key does not give it, and `variant` what all its problems share.
+    """`dtype` is the operands' where the key does not give it, and `variant` what all its problems share.
 
     `sizes_tried(M, N)` gives the M values (tokens, for MoE) that AITER looks for, in order.
     """
@@ -57,12 +57,17 @@ class Family:
         return f"{self.stem}.csv"
 
     @property
-    def untuned_stem(self) -> str:
-        return self.stem.replace("tuned", "untuned")
-
-    @property
     def header(self) -> tuple[str, ...]:
         return ("gfx", "cu_num", *self.key_columns, *self.result_columns)
+
+    @property
+    def dim_columns(self) -> tuple[str, ...]:
+        return MOE_DIMS if self.is_moe else tuple(name for name in self.key_columns if len(name) == 1)
+
+    @property
+    def max_err_ratio(self) -> float:
+        """The share of mismatching elements that AITER's own tuner accepts."""
+        return 0.5 if self.is_moe else 0.05
 
     @property
     def is_moe(self) -> bool:
@@ -160,21 +165,19 @@ FAMILIES = {
                 *MOE_DIMS,
                 *["act_type", "dtype", "q_dtype_a", "q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"],
             ),
-            tuple(
-                [
-                    "block_m",
-                    "ksplit",
-                    "us1",
-                    "kernelName1",
-                    "err1",
-                    "us2",
-                    "kernelName2",
-                    "err2",
-                    "us",
-                    "run_1stage",
-                    "tflops",
-                    "bw",
-                ]
+            (
+                "block_m",
+                "ksplit",
+                "us1",
+                "kernelName1",
+                "err1",
+                "us2",
+                "kernelName2",
+                "err2",
+                "us",
+                "run_1stage",
+                "tflops",
+                "bw",
             ),
             "bf16",
             {},

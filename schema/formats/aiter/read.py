@@ -54,8 +54,7 @@ def read_aiter(table: Table, assumed: Assumed, family: Family | None = None) -> 
 
 
 def _read(table: Table, assumed: Assumed, family: Family) -> Attempts:
-    dims = families.MOE_DIMS if family.is_moe else [name for name in family.key_columns if len(name) == 1]
-    table.require([*dims, "us"], f"an AITER {family.name} table")
+    table.require([*family.dim_columns, "us"], f"an AITER {family.name} table")
     completer = Environments(table.source, assumed)
     columns: Columns = {"line": table.lines}
     columns["environment"], devices = table.distinct(
@@ -73,10 +72,9 @@ def _read(table: Table, assumed: Assumed, family: Family) -> Attempts:
     notes = table.notes + completer.notes
     if "q_dtype_w" in family.key_columns and "q_dtype_w" not in table and len(table):
         notes.append(Note(f"it has no q_dtype_w column, so the weights were taken to be {family.dtype}"))
+    max_err_ratio = family.max_err_ratio if assumed.max_err_ratio is None else assumed.max_err_ratio
     environments = [completer.on(device) for device in devices]
-    return Attempts(
-        "", environments, problems, kernels, columns | _outcomes(table, assumed.max_err_ratio), notes
-    )
+    return Attempts("", environments, problems, kernels, columns | _outcomes(table, max_err_ratio), notes)
 
 
 def _device(record: rows.Record, completer: Environments) -> Device:

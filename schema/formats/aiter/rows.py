@@ -75,7 +75,7 @@ def _moe_problem(record: Record, arch: str) -> Problem:
 
 
 def _dtype(record: Record, column: str, default: str, arch: str) -> str:
-    return canonical_dtype(cells.text(record.get(column), column, default), arch)
+    return canonical_dtype(cells.text(record.get(column), column, default).removeprefix("dtypes."), arch)
 
 
 def _enum(record: Record, column: str) -> str:

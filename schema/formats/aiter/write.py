@@ -129,8 +129,8 @@ def merge(table: TunedTable, winners: Sequence[Winner], margin_pct: float = DEFA
         shapes = Counter((arch, num_cus, problem.shape_text) for arch, num_cus, problem in table.rows)
         if shared := sum(count > 1 for count in shapes.values()):
             table.notes.append(
-                f"An int8 and an fp8 row share {plural(shared, 'shape')}. AITER compiles the later row's kernel in "
-                "for both, so keep only the type that you run."
+                f"An int8 and an fp8 row share {plural(shared, 'shape')}. AITER compiles the later row's "
+                "kernel in for both, so keep only the type that you run."
             )
 
 

@@ -26,6 +26,8 @@ class Attempts:
     kernels: Sequence[Kernel]
     rows: Columns
     notes: list[Note] = field(default_factory=list)
+    # Set where `line` counts something else than the file's lines or rows.
+    line_word: str = ""
 
 
 class AttemptLog:

@@ -22,8 +22,8 @@ class Assumed:
     arch: str | None = None
     num_cus: int | None = None
     stack: str | None = None
-    # AITER's tuners accept a kernel with up to this share of mismatching elements.
-    max_err_ratio: float = 0.05
+    # The share of mismatching elements above which an AITER row has failed. None: as AITER's tuner has it.
+    max_err_ratio: float | None = None
 
 
 class Environments:
@@ -102,6 +102,5 @@ class Environments:
             )
             return OracleError(f"{path} does not say which GPU it was measured on. Add {options}.")
         known = ", ".join(f"{entry.name} has {entry.num_cus}" for entry in HARDWARE if entry.arch == arch)
-        return OracleError(
-            f"{path} does not say how many compute units its {arch} has. Add --num-cus{f' ({known})' if known else ''}."
-        )
+        hint = f" ({known})" if known else ""
+        return OracleError(f"{path} does not say how many compute units its {arch} has. Add --num-cus{hint}.")

@@ -6,7 +6,7 @@ import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 2 * 2**30
 MAX_LINE_BYTES = 2**20
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 1_000
-# Tables of long, repeated kernel names shrink about 100 times; gzip's best, on nothing but one byte, is 1,030.
+# Tables of long, repeated kernel names shrink about 100 times, and nothing shrinks more than 1,030 times.
 MAX_GZIP_RATIO = 500
 _CHUNK_BYTES = 64 * 2**20
 _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -26,11 +26,17 @@ _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 class UnrecognisedFileError(OracleError):
     """The file is not of the kind wanted, as opposed to a damaged one. In a folder it is passed over."""
 
+    @classmethod
+    def of_shapes(cls, path: Path) -> UnrecognisedFileError:
+        return cls(f"{path} lists shapes but no timings. Measure them with: collector sweep --shapes {path}")
+
 
 @dataclass(frozen=True)
 class Source:
     path: Path
     data: bytes
+    # What messages call the numbered parts of the file.
+    line_word: str = "line"
 
     @property
     def is_parquet(self) -> bool:
@@ -45,10 +51,6 @@ class Source:
             if number > MAX_ROWS:
                 raise self.error(number, f"the file has more than the limit of {MAX_ROWS:,} lines")
             yield line
-
-    @property
-    def line_word(self) -> str:
-        return "row" if self.is_parquet else "line"
 
     def error(self, line: int, cause: str) -> OracleError:
         return OracleError(f"{self.path}, {self.line_word} {line}: {cause}. Correct or remove it.")
@@ -73,16 +75,18 @@ def open_source(path: Path) -> Source:
         data = _unpacked(path, data)
     if data is None:
         raise _too_large(path)
-    return Source(path, data if data.startswith(b"PAR1") else _as_utf8(path, data))
+    return Source(path, data, "row") if data.startswith(b"PAR1") else Source(path, _as_utf8(path, data))
 
 
-def files_under(folder: Path) -> list[Path]:
-    """In name order, without hidden files and folders."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+def expand_folders(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
+    """Each file, and whether the user named it. A folder gives its files in name order, less hidden ones."""
+    for path in map(Path, paths):
+        if not path.is_dir():
+            yield path, True
+            continue
+        for file in sorted(path.rglob("*")):
+            if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts):
+                yield file, False
 
 
 def _too_large(path: Path) -> OracleError:
@@ -107,7 +111,8 @@ def _unpacked(path: Path, packed: bytes) -> bytes | None:
         return _read_up_to(gzip.GzipFile(fileobj=io.BytesIO(packed)), limit_bytes)
     except (OSError, EOFError, zlib.error) as error:
         raise OracleError(
-            f"{path} is a damaged or unfinished gzip file ({error}). Copy it again, or rescue its start with zcat."
+            f"{path} is a damaged or unfinished gzip file ({error}). "
+            "Copy it again, or rescue its start with zcat."
         ) from None
 
 

@@ -18,7 +18,7 @@ Built = TypeVar("Built")
 
 
 def column_key(name: str) -> str:
-    """Names match whatever their case and punctuation: errRatio is err_ratio, and latency(ms) is latency_ms."""
+    """Names match whatever their case and punctuation: errRatio is err_ratio, latency(ms) is latency_ms."""
     return re.sub(r"[\s_\-()]", "", name).lower()
 
 
