@@ -1,0 +1,137 @@
+"""What train, validate, evaluate and predict share. Composable Kernel's spellings of the flags work too."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kerneloracle.schema.commands.options import Decorator, db_option, filter_options
+from kerneloracle.schema.commands.output import note, plain
+from kerneloracle.schema.errors import UsageError
+from kerneloracle.schema.text import atomic_output
+
+if TYPE_CHECKING:
+    from kerneloracle.analysis.selection.dataset import Dataset
+    from kerneloracle.analysis.selection.validation import Validation
+    from kerneloracle.schema.views import Filters
+
+MODEL_KINDS = click.Choice(["gbdt", "ck", "forest", "tree", "nearest"])
+PATH = click.Path(path_type=Path)
+_REPORT_VERSION = 1
+
+
+def _stacked(*options: Decorator) -> Decorator:
+    def decorate(function: Any) -> Any:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+source_options = _stacked(
+    db_option,
+    click.option(
+        "--data-dir",
+        "--data_dir",
+        type=PATH,
+        metavar="DIR",
+        help="Read a folder of Parquet files, not a database.",
+    ),
+    filter_options(),
+)
+scoring_options = _stacked(
+    click.option(
+        "--model-dir",
+        "--model_dir",
+        type=PATH,
+        metavar="DIR",
+        help="The model to score.  [default: cross-validate]",
+    ),
+    click.option("--model", "kind", type=MODEL_KINDS, help="The kind to cross-validate.  [default: gbdt]"),
+    click.option(
+        "--split",
+        type=click.Choice(["shapes", "families", "largest"]),
+        help="Hold out shapes, (N, K) families or the largest shapes.  [default: shapes]",
+    ),
+    click.option(
+        "-o",
+        "--output",
+        type=click.Path(dir_okay=False, path_type=Path),
+        metavar="JSON",
+        help="Write all figures to this file.",
+    ),
+)
+
+
+def read_datasets(db: str | None, data_dir: Path | None, filters: Filters) -> list[Dataset]:
+    from kerneloracle.analysis.selection.loading import load_datasets
+    from kerneloracle.schema.database import open_database
+
+    if data_dir is None:
+        with open_database(db) as database:
+            return load_datasets(database, filters)
+    if db:
+        raise UsageError("--db and --data-dir both name the results. Give one of them.")
+
+    from kerneloracle.schema.formats.reading.devices import Assumed
+    from kerneloracle.schema.formats.results import read_results
+    from kerneloracle.schema.importing import import_files
+
+    # A folder of CK's often holds logs and JSON of the same results beside the Parquet files.
+    files = sorted(data_dir.glob("*.parquet")) or [data_dir]
+    results = read_results(files, Assumed(filters.arch, filters.num_cus, filters.stack))
+    for line in results.notes():
+        note(line)
+    # Through a scratch database, so that repeats combine exactly as they do after an import.
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        open_database(Path(scratch, "results.db"), create=True) as database,
+    ):
+        import_files(database, results.files)
+        database.name = str(data_dir)
+        return load_datasets(database, filters)
+
+
+def run_validations(
+    model_dir: Path | None,
+    kind: str | None,
+    split: str | None,
+    db: str | None,
+    data_dir: Path | None,
+    filters: Filters,
+) -> list[Validation]:
+    from kerneloracle.analysis.selection.folder import load_model
+    from kerneloracle.analysis.selection.validation import cross_validate, validate_model
+
+    if model_dir and (kind or split):
+        raise UsageError(
+            "--model and --split are for cross-validation. Leave them out, or leave out --model-dir."
+        )
+    selectors = load_model(model_dir) if model_dir else None
+    datasets = read_datasets(db, data_dir, filters)
+    if selectors:
+        validations, reason = validate_model(selectors, datasets), "the model does not cover it"
+    else:
+        note(f"Cross-validating {kind or 'gbdt'}...")
+        validations, reason = cross_validate(kind or "gbdt", datasets, split or "shapes"), "too few shapes"
+    scored = {validation.scope for validation in validations}
+    for data in datasets:
+        if data.scope not in scored:
+            note(f"Left out {data.scope}: {reason}.")
+    return validations
+
+
+def report_document(scopes: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """A single scope's figures are at the top level too, which is where CK's scripts look."""
+    return {"format_version": _REPORT_VERSION, **(scopes[0] if len(scopes) == 1 else {}), "scopes": scopes}
+
+
+def write_json(path: Path, document: Any) -> None:
+    with atomic_output(path) as temporary:
+        temporary.write_text(json.dumps(plain(document), indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Learning to pick a kernel for shapes that nobody measured, and scoring the picks."""

@@ -1,0 +1,136 @@
+"""The default model, in two stages.
+
+The screen estimates every candidate's efficiency and its risk of failing. The ranker then orders only the
+contenders, with a loss that looks at nothing but who wins a problem and by how much.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from kerneloracle.analysis.selection import boosting
+from kerneloracle.analysis.selection.boosting import Booster, fit_booster, run_booster
+from kerneloracle.analysis.selection.dataset import Dataset, Pairs
+from kerneloracle.analysis.selection.features import Features
+from kerneloracle.analysis.selection.groups import Groups
+from kerneloracle.analysis.selection.models.base import Model, Prediction, sample_rows
+from kerneloracle.analysis.selection.winners import with_assumed_losers
+
+_TREES = {"num_leaves": 31, "min_data_in_leaf": 5, "feature_fraction": 0.4, "max_bin": 63}
+_SCREEN = {**_TREES, "objective": "l2", "learning_rate": 0.15}
+_RISK = {**_TREES, "objective": "binary", "learning_rate": 0.3, "num_leaves": 12, "lambda_l2": 1}
+_RANKER = {**_TREES, "learning_rate": 0.06, "lambda_l2": 1}
+_SCREEN_TREES, _RISK_TREES, _RANKER_TREES = 100, 30, 300
+_SCREEN_ROWS, _DRAFT_ROWS, _RANKER_ROWS = 60_000, 20_000, 200_000
+_MIN_EFFICIENCY = 0.01
+_MAX_CONTENDERS = 256
+# A contender is expected to reach this share of the efficiency of the screen's favourite.
+_CONTENDER_SHARE = 0.6
+# A kernel that is this much less efficient than another should be picked e times less often.
+_TEMPERATURE = 0.025
+# The ranker's score, in units of efficiency, when it is added to the screen's.
+_RANKER_WEIGHT = 0.05
+_BOOSTERS = ("screen", "risk", "ranker")
+
+
+@dataclass(frozen=True)
+class Gbdt(Model):
+    features: Features
+    screen: Booster
+    risk: Booster | None
+    ranker: Booster | None
+
+    @classmethod
+    def fit(cls, data: Dataset, earlier: Gbdt | None = None) -> Gbdt:
+        data = with_assumed_losers(data)
+        features = Features.learn(data)
+        if earlier is None or earlier.ranker is None or not earlier.features.covers(features):
+            return cls._fit_screen(data, features, _SCREEN_ROWS)._with_ranker(data, None)
+        return cls._fit_screen(data, earlier.features, _SCREEN_ROWS)._with_ranker(data, earlier.ranker)
+
+    @classmethod
+    def fit_draft(cls, data: Dataset) -> Gbdt:
+        data = with_assumed_losers(data)
+        return cls._fit_screen(data, Features.learn(data), _DRAFT_ROWS)
+
+    @classmethod
+    def _fit_screen(cls, data: Dataset, features: Features, max_rows: int) -> Gbdt:
+        rows = sample_rows(data, max_rows)
+        matrix, is_ok = features.matrix(data.pairs.take(rows)), data.is_ok[rows]
+        screen = fit_booster(_SCREEN, matrix[is_ok], data.efficiency[rows][is_ok], _SCREEN_TREES)
+        risk = None if is_ok.all() else fit_booster(_RISK, matrix, ~is_ok, _RISK_TREES)
+        return cls(features, screen, risk, None)
+
+    def _with_ranker(self, data: Dataset, earlier: Booster | None) -> Gbdt:
+        groups = data.pairs.groups
+        limit = min(_MAX_CONTENDERS, max(_RANKER_ROWS // len(data.problems), 8))
+        is_contender = _contenders(groups, self._expected_efficiency(data.pairs), limit)
+        is_contender[data.oracle_rows] = True
+        pairs, efficiency = data.pairs.take(is_contender), data.efficiency[is_contender]
+        settings = {**_RANKER, "objective": _listwise_loss(pairs.groups, efficiency)}
+        num_trees = _RANKER_TREES // 3 if earlier else _RANKER_TREES
+        ranker = fit_booster(settings, self.features.matrix(pairs), efficiency, num_trees, earlier)
+        return replace(self, ranker=ranker)
+
+    def _expected_efficiency(self, pairs: Pairs) -> np.ndarray:
+        parts = []
+        for matrix in self.features.chunks(pairs):
+            efficiency = run_booster(self.screen, matrix)
+            parts.append(efficiency * (1 - run_booster(self.risk, matrix)) if self.risk else efficiency)
+        return np.maximum(np.concatenate(parts), _MIN_EFFICIENCY)
+
+    def predict(self, pairs: Pairs, best_us: np.ndarray) -> Prediction:
+        efficiency = self._expected_efficiency(pairs)
+        score = efficiency - 1e3
+        if self.ranker:
+            rows = np.flatnonzero(_contenders(pairs.groups, efficiency, _MAX_CONTENDERS))
+            contenders = pairs.take(rows)
+            ranks = [run_booster(self.ranker, matrix) for matrix in self.features.chunks(contenders)]
+            score[rows] = efficiency[rows] + _RANKER_WEIGHT * np.concatenate(ranks)
+            # The ranker knows the order better, and the screen the gaps: deal its figures out in that order.
+            order = contenders.groups.order
+            efficiency[rows[order(score[rows])]] = efficiency[rows[order(efficiency[rows])]]
+        return Prediction(score, best_us / np.minimum(efficiency, 1))
+
+    def explain(self, pairs: Pairs) -> list[str]:
+        matrix = self.features.matrix(pairs)
+        gains = boosting.contributions(self.screen, matrix)
+        if self.ranker:
+            gains = gains + _RANKER_WEIGHT * boosting.contributions(self.ranker, matrix)
+        return boosting.describe_lead(gains, self.features.describe(matrix[0]))
+
+    def importances(self) -> dict[str, float]:
+        return boosting.gain_shares(self.ranker or self.screen, self.features.names)
+
+    def feature_names(self) -> list[str]:
+        return list(self.features.names)
+
+    def state(self) -> dict[str, Any]:
+        boosters = {name: getattr(self, name) for name in _BOOSTERS}
+        texts = {name: booster and booster.model_to_string() for name, booster in boosters.items()}
+        return {"features": self.features.state(), **texts}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any], training: Dataset) -> Gbdt:
+        boosters = {name: state[name] and boosting.load_booster(state[name]) for name in _BOOSTERS}
+        return cls(Features.from_state(state["features"]), **boosters)
+
+
+def _contenders(groups: Groups, efficiency: np.ndarray, limit: int) -> np.ndarray:
+    is_close = efficiency >= _CONTENDER_SHARE * groups.spread(groups.max(efficiency))
+    return is_close & (groups.ranks(efficiency) < limit)
+
+
+def _listwise_loss(groups: Groups, efficiency: np.ndarray) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
+    """Cross-entropy between the softmax of the scores and that of the efficiencies, problem by problem."""
+    wanted = groups.softmax(efficiency / _TEMPERATURE)
+
+    def gradient_and_curvature(scores: np.ndarray, _: Any) -> tuple[np.ndarray, np.ndarray]:
+        picked = groups.softmax(scores)
+        return picked - wanted, picked * (1 - picked) + 1e-4
+
+    return gradient_and_curvature

@@ -1,0 +1,143 @@
+"""A small decision tree from the problem to a short list of kernels. It is what `analysis export` ships."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from kerneloracle.analysis.selection.dataset import Dataset, Pairs
+from kerneloracle.analysis.selection.legality import learn_rules
+from kerneloracle.analysis.selection.models.base import Model, Prediction
+from kerneloracle.analysis.selection.models.nearest import Nearest
+from kerneloracle.analysis.selection.models.questions import Question
+from kerneloracle.analysis.selection.models.tree_growing import Node, TreeGrower, efficiency_matrix
+from kerneloracle.analysis.selection.winners import with_assumed_losers
+from kerneloracle.schema.records import Problem
+from kerneloracle.schema.requirements import CHOICE_FIELDS
+
+_POOL_SIZE = 1000
+_BEST_PER_PROBLEM = 16
+# Above any score of the nearest-shape rule, which orders the kernels that a leaf does not list.
+_LISTED_SCORE = 2
+
+
+class Tree(Model):
+    def __init__(self, nodes: Sequence[Node], training: Dataset) -> None:
+        self.nodes = nodes
+        self._nearest = Nearest(training)
+
+    @classmethod
+    def fit(cls, data: Dataset, earlier: Any = None) -> Tree:
+        return cls.fit_limited(data, None)
+
+    @classmethod
+    def fit_limited(cls, data: Dataset, max_kernels: int | None) -> Tree:
+        safe = _kernels_without_shape_rules(data)
+        best_safe = [kernels[np.argmax(data.mean_efficiency[kernels])] for kernels in safe]
+        pool = np.union1d(_promising_kernels(data), best_safe).astype(np.int64)
+        if max_kernels is not None and max_kernels < len(pool):
+            pool = pool[least_loss_subset(np.nan_to_num(efficiency_matrix(data, pool)), max_kernels)]
+        must_cover = np.array([np.isin(pool, kernels) for kernels in safe], bool).reshape(
+            len(safe), len(pool)
+        )
+        return cls(TreeGrower(with_assumed_losers(data), pool, must_cover).nodes, data)
+
+    def path(self, problem: Problem) -> Iterator[tuple[Node, bool]]:
+        """The nodes from the root to the leaf, each with its answer."""
+        node = self.nodes[0]
+        while node.question:
+            is_yes = bool(node.question.measure([problem])[0] <= node.question.limit)
+            yield node, is_yes
+            node = self.nodes[node.yes if is_yes else node.no]
+        yield node, True
+
+    def list_scores(self, pairs: Pairs) -> np.ndarray:
+        """Positive for the kernels that each problem's leaf lists, the first highest; else 0."""
+        known = self._nearest.training.kernels
+        places = known.locate(pairs.kernels)[pairs.kernel]
+        scores = np.zeros(len(pairs))
+        for start, size in zip(pairs.groups.starts, pairs.groups.sizes, strict=True):
+            *_, (leaf, _) = self.path(pairs.problems[pairs.problem[start]])
+            by_kernel = np.zeros(len(known) + 1)
+            by_kernel[list(leaf.kernels)] = np.arange(len(leaf.kernels), 0, -1)
+            scores[start : start + size] = by_kernel[places[start : start + size]]
+        return scores
+
+    def predict(self, pairs: Pairs, best_us: np.ndarray) -> Prediction:
+        listed, nearest = self.list_scores(pairs), self._nearest.predict(pairs, best_us)
+        score = np.where(listed > 0, _LISTED_SCORE + listed, nearest.score)
+        latency_us = nearest.latency_us
+        picks = pairs.groups.best_rows(score)
+        latency_us[picks] = pairs.groups.min(latency_us)
+        return Prediction(score, latency_us)
+
+    def explain(self, pairs: Pairs) -> list[str]:
+        steps = self.path(pairs.problems[pairs.problem[0]])
+        return [node.question.describe(is_yes) for node, is_yes in steps if node.question]
+
+    def importances(self) -> dict[str, float]:
+        gains: Counter[str] = Counter()
+        for node in self.nodes:
+            if node.question:
+                gains.update({node.question.subject: node.gain})
+        return {subject: gain / gains.total() for subject, gain in gains.most_common()}
+
+    def feature_names(self) -> list[str]:
+        return list(self.importances())
+
+    def state(self) -> dict[str, Any]:
+        return {"nodes": [asdict(node) for node in self.nodes]}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any], training: Dataset) -> Tree:
+        nodes = [
+            Node(**{**fields, "question": fields["question"] and Question(**fields["question"])})
+            for fields in state["nodes"]
+        ]
+        return cls(nodes, training)
+
+
+def least_loss_subset(efficiency: np.ndarray, count: int) -> np.ndarray:
+    """The columns whose best, row by row, adds up highest: chosen greedily, then improved by swaps."""
+
+    def best_addition(others: list[int]) -> tuple[int, np.ndarray]:
+        reached = efficiency[:, others].max(axis=1, initial=0)
+        totals = np.maximum(efficiency, reached[:, None]).sum(axis=0)
+        totals[others] = -1
+        return int(totals.argmax()), totals
+
+    chosen: list[int] = []
+    while len(chosen) < count:
+        chosen.append(best_addition(chosen)[0])
+    is_improving = True
+    while is_improving:
+        is_improving = False
+        for place, current in enumerate(chosen):
+            column, totals = best_addition(chosen[:place] + chosen[place + 1 :])
+            if totals[column] > totals[current] + 1e-9:
+                chosen[place], is_improving = column, True
+    return np.sort(chosen)
+
+
+def _promising_kernels(data: Dataset) -> np.ndarray:
+    """Every winner, and the kernels that are most often near the top."""
+    is_top = data.is_ok & (data.pairs.groups.ranks(data.efficiency) < _BEST_PER_PROBLEM)
+    counts = np.bincount(data.pairs.kernel[is_top], minlength=len(data.kernels))
+    frequent = np.argsort(-counts, kind="stable")[:_POOL_SIZE]
+    return np.union1d(frequent[counts[frequent] > 0], data.oracle_kernel)
+
+
+def _kernels_without_shape_rules(data: Dataset) -> list[np.ndarray]:
+    """For each context that has some: the kernels that can run any shape."""
+    is_free = np.array(
+        [
+            {*kernel.requirements, *learned} <= set(CHOICE_FIELDS)
+            for kernel, learned in zip(data.kernels, learn_rules(data), strict=True)
+        ]
+    )
+    free = [kernels[is_free[kernels]] for kernels in data.kernels_by_context.values()]
+    return [kernels for kernels in free if len(kernels)]

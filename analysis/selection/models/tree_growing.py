@@ -1,0 +1,113 @@
+"""Growing a small tree whose splits minimise the efficiency that its picks lose."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kerneloracle.analysis.selection.dataset import Dataset
+from kerneloracle.analysis.selection.distances import dim_names
+from kerneloracle.analysis.selection.models.questions import SIZE, Question, possible_questions
+
+_MAX_DEPTH = 10
+# A split must save this many whole problems' worth of time.
+_MIN_GAIN = 0.03
+# Where a kernel has no result another one stands in, at about this loss.
+_MISSING_LOSS = 0.1
+# A node's estimate for a kernel counts its parent's as this many results.
+_PARENT_WEIGHT = 1.0
+# Splits look at the best few kernels of each side: the best alone is often luck.
+_SOFTNESS = 0.02
+_SPARES = 2
+
+
+@dataclass(frozen=True)
+class Node:
+    """A leaf has no question, and lists kernels, best first. `yes` and `no` are places in the list of nodes."""
+
+    question: Question | None = None
+    yes: int = 0
+    no: int = 0
+    gain: float = 0.0
+    kernels: tuple[int, ...] = ()
+
+
+class TreeGrower:
+    """`pool` holds the kernels that may be picked. Every leaf lists one from each row of `must_cover`."""
+
+    def __init__(self, data: Dataset, pool: np.ndarray, must_cover: np.ndarray) -> None:
+        self._pool = pool
+        self._losses = 1 - efficiency_matrix(data, pool)
+        self._filled = np.nan_to_num(self._losses, nan=_MISSING_LOSS)
+        self._runs = self._losses < 1
+        self._must_cover = np.unique(np.concatenate([self._runs, must_cover]), axis=0)
+        self._questions = list(possible_questions(data.problems, dim_names(data.problems)))
+        self._measures = [question.measure(data.problems) for question in self._questions]
+        self.nodes: list[Node] = []
+        self._grow(np.arange(len(data.problems)), np.full(len(pool), _MISSING_LOSS), depth=0)
+
+    def _grow(self, rows: np.ndarray, parent_loss: np.ndarray, depth: int) -> int:
+        losses = self._losses[rows]
+        counts = np.isfinite(losses).sum(axis=0)
+        prior = np.where(counts > 0, parent_loss, np.maximum(parent_loss, _MISSING_LOSS))
+        loss = (np.nansum(losses, axis=0) + _PARENT_WEIGHT * prior) / (counts + _PARENT_WEIGHT)
+        place = len(self.nodes)
+        self.nodes.append(Node())
+        gain, question, is_yes = self._best_split(rows) if depth < _MAX_DEPTH else (0.0, None, rows)
+        if gain < _MIN_GAIN:
+            self.nodes[place] = Node(kernels=self._shortlist(rows, loss))
+        else:
+            yes, no = (self._grow(rows[side], loss, depth + 1) for side in (is_yes, ~is_yes))
+            self.nodes[place] = Node(question, yes, no, gain)
+        return place
+
+    def _best_split(self, rows: np.ndarray) -> tuple[float, Question | None, np.ndarray]:
+        losses = self._filled[rows][:, self._runs[rows].any(axis=0)]
+        total = losses.sum(axis=0)
+        best: tuple[float, Question | None, np.ndarray] = (0.0, None, rows)
+        for question, measures in zip(self._questions, self._measures, strict=True):
+            values = measures[rows]
+            order = np.argsort(values, kind="stable")
+            cuts = np.flatnonzero(np.diff(values[order]) > 0)
+            if not len(cuts):
+                continue
+            below = np.cumsum(losses[order], axis=0)[cuts]
+            gains = (
+                _cost(total[None], len(rows))
+                - _cost(below, cuts + 1)
+                - _cost(total - below, len(rows) - cuts - 1)
+            )
+            if gains.max() > best[0] + 1e-9:
+                low, high = values[order][cuts[gains.argmax()] :][:2]
+                chosen = replace(question, value=math.sqrt(low * high)) if question.kind == SIZE else question
+                best = (float(gains.max()), chosen, values <= low)
+        return best
+
+    def _shortlist(self, rows: np.ndarray, loss: np.ndarray) -> tuple[int, ...]:
+        """The best kernel and its spares for each problem of the leaf, and one for anything else."""
+        order = np.argsort(loss, kind="stable")
+        is_needed = np.zeros(len(order), bool)
+        for runs, count in ((self._runs[rows], 1 + _SPARES), (self._must_cover, 1)):
+            runs = runs[:, order]
+            is_needed |= (runs & (np.cumsum(runs, axis=1) <= count)).any(axis=0)
+        return tuple(self._pool[order[is_needed]].tolist())
+
+
+def _cost(summed_losses: np.ndarray, counts: np.ndarray | int) -> np.ndarray:
+    """A soft minimum over the kernels, for each row."""
+    scale = _SOFTNESS * np.reshape(counts, (-1, 1))
+    least = summed_losses.min(axis=1, keepdims=True)
+    spread = np.exp((least - summed_losses) / scale).sum(axis=1, keepdims=True)
+    return (least - scale * np.log(spread))[:, 0]
+
+
+def efficiency_matrix(data: Dataset, kernels: np.ndarray) -> np.ndarray:
+    """Problems by `kernels`; NaN where there is no result."""
+    column_of_kernel = np.full(len(data.kernels), -1)
+    column_of_kernel[kernels] = np.arange(len(kernels))
+    columns = column_of_kernel[data.pairs.kernel]
+    matrix = np.full((len(data.problems), len(kernels)), np.nan)
+    matrix[data.pairs.problem[columns >= 0], columns[columns >= 0]] = data.efficiency[columns >= 0]
+    return matrix
