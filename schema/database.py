@@ -41,6 +41,9 @@ class Database:
         self.path = Path(str(url.database)) if self.is_sqlite else None
         # Safe to print and to store: it has no password.
         self.name = str(self.path or redact(url.set(drivername="postgresql").render_as_string()))
+        # For a printed command: it works from any folder, with the password from ~/.pgpass or $PGPASSWORD.
+        public = url._replace(drivername="postgresql", password=None).difference_update_query(["password"])
+        self.location = str(self.path.absolute()) if self.path else public.render_as_string()
         self.engine = make_engine(url, writable=writable)
 
     def __enter__(self) -> Database:
