@@ -72,6 +72,11 @@ class Device:
     num_cus: int
     product: str = ""
 
+    @classmethod
+    def from_row(cls, row: Mapping[Any, Any]) -> Device:
+        """From a row of any view."""
+        return cls(row["arch"], row["num_cus"], row["product"] or "")
+
     @property
     def is_cpu(self) -> bool:
         return self.arch == "cpu"

@@ -57,6 +57,11 @@ class Filters:
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in self.given().items())
 
 
+def winners_view(filters: Filters) -> TableClause:
+    """An older stack has its winners only in the history."""
+    return oracle_history if filters.stack else oracle_best
+
+
 def _spellings(name: str, value: Any) -> tuple[Any, ...]:
     if name == "dtype":
         return dtypes_matching(value)
