@@ -14,7 +14,7 @@ ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_D
 NO_GPUS = {HIP: "-1", CUDA: "-1"}
 
 
-def _entries(environ: Mapping[str, str], name: str) -> list[str]:
+def mask_entries(environ: Mapping[str, str], name: str) -> list[str]:
     return [entry.strip() for entry in environ.get(name, "").split(",") if entry.strip()]
 
 
@@ -24,8 +24,8 @@ def normalised(environ: Mapping[str, str]) -> dict[str, str]:
     Slurm gives every mask the same physical numbers. Stacked, they would select nothing, so a HIP or CUDA
     list equal to the ROCR list means all of it. Ray refuses to load with ROCR alone.
     """
-    allowed = _entries(environ, ROCR)
-    chosen = _entries(environ, HIP) or _entries(environ, CUDA)
+    allowed = mask_entries(environ, ROCR)
+    chosen = mask_entries(environ, HIP) or mask_entries(environ, CUDA)
     if allowed and chosen in ([], allowed):
         chosen = [str(index) for index in range(len(allowed))]
     return {HIP: ",".join(chosen)} if chosen or ROCR in environ else {}
@@ -35,13 +35,13 @@ def single_gpu(environ: Mapping[str, str], gpu: int | str) -> dict[str, str]:
     """The masks that leave one GPU, as index 0. An int counts the GPUs that `environ` leaves visible; a
     str is an entry of the inherited mask, which is how Ray names a GPU when there was one."""
     if isinstance(gpu, str):
-        allowed = _entries(environ, ROCR)
+        allowed = mask_entries(environ, ROCR)
         is_physical_number = gpu in allowed and not (gpu.isdigit() and int(gpu) < len(allowed))
         return {HIP: str(allowed.index(gpu)) if is_physical_number else gpu, CUDA: gpu}
     environ = {**environ, **normalised(environ)}
     masks = dict(NO_GPUS)
     for name in masks:
-        entries = _entries(environ, name)
+        entries = mask_entries(environ, name)
         if gpu < len(entries) or not entries:
             masks[name] = entries[gpu] if entries else str(gpu)
     return masks
