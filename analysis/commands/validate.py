@@ -129,7 +129,8 @@ def _print_scope(validation: Validation, summary: dict[str, Any]) -> None:
     for part, counts in (summary["winner_only"] or {}).items():
         say(
             f"Winner-only, {part} shapes: named the winner of {counts['matches']:,} of "
-            f"{plural(counts['num_problems'], 'problem')} (nearest shape: {counts['nearest_shape_matches']:,})\n"
+            f"{plural(counts['num_problems'], 'problem')} "
+            f"(nearest shape: {counts['nearest_shape_matches']:,})\n"
         )
 
 

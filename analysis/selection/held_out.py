@@ -54,7 +54,7 @@ def run_trial(selector: Selector, data: Dataset) -> Trial:
         "ml_status": np.array(Status.ALL)[data.status[picks.rows]],
         "top3_pct": 100 * picks.top3_efficiency,
         "top5_pct": 100 * picks.top5_efficiency,
-        "oracle_params": [data.kernels[kernel].params for kernel in data.oracle_kernel],
+        "oracle_place": pairs.groups.ranks(prediction.score)[data.oracle_rows],
         "picked_params": [data.kernels[kernel].params for kernel in pairs.kernel[picks.rows]],
         **{name: getattr(data, name) for name in ("call_count", "flops", "bytes_moved")},
         **_rivals(selector, data),
@@ -75,6 +75,7 @@ def _identities(data: Dataset) -> pd.DataFrame:
             **{name: getattr(problem, name) for name in ("op", "dtype", "dtype_b", "layout")},
             "variant": canonical_json(dict(problem.variant)),
             "dims": canonical_json(problem.dims),
+            "sizes": problem.dims,
             "problem": str(problem),
             "shape": str(shape_of(problem)),
         }

@@ -13,6 +13,7 @@ from kerneloracle.schema.records import Problem
 # What varies from call to call of one layer; the other dimensions are the layer's own.
 _PER_CALL_DIMS = ("m", "token", "tokens", "seq", "seq_len", "seqlen")
 _LARGEST_SHARE = 0.2
+NUM_FOLDS = 5
 
 
 def held_out_masks(problems: Sequence[Problem], split: str, num_folds: int) -> list[np.ndarray]:

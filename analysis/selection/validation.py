@@ -14,11 +14,10 @@ from kerneloracle.analysis.selection import scoring
 from kerneloracle.analysis.selection.dataset import Dataset, Scope
 from kerneloracle.analysis.selection.held_out import PER_SHAPE_COLUMNS, Trial, match_winners, run_trial
 from kerneloracle.analysis.selection.selector import Selector, selector_for
-from kerneloracle.analysis.selection.splits import held_out_masks
+from kerneloracle.analysis.selection.splits import NUM_FOLDS, held_out_masks
 from kerneloracle.analysis.selection.training import fit_selector
 from kerneloracle.schema.errors import OracleError
 
-NUM_FOLDS = 5
 _NUM_EXTREMES = 5
 _METHODS = {
     "shapes": "cross-validation with whole shapes held out",

@@ -30,6 +30,11 @@ class Tree(Model):
         self.nodes = nodes
         self._nearest = Nearest(training)
 
+    @property
+    def kernels(self) -> np.ndarray:
+        """Those that some leaf lists."""
+        return np.unique([kernel for node in self.nodes for kernel in node.kernels])
+
     @classmethod
     def fit(cls, data: Dataset, earlier: Any = None) -> Tree:
         return cls.fit_limited(data, None)

@@ -25,7 +25,7 @@ _SPARES = 2
 
 @dataclass(frozen=True)
 class Node:
-    """A leaf has no question, and lists kernels, best first. `yes` and `no` are places in the list of nodes."""
+    """A leaf has no question, and lists kernels, best first. `yes` and `no` index the list of nodes."""
 
     question: Question | None = None
     yes: int = 0
