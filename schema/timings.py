@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from sqlalchemy import Connection
 
+from kerneloracle.schema.ops import Cost, cost_of
 from kerneloracle.schema.records import Environment, Kernel, Problem
 from kerneloracle.schema.store import catalog
 from kerneloracle.schema.store.append import append_measurements
@@ -26,11 +27,14 @@ class Timings:
     problems: Sequence[Problem]
     kernels: Sequence[Kernel]
     rows: Columns
+    # Needed only for users' own ops, which `cost_of` does not know.
+    costs: Mapping[Problem, Cost] = field(default_factory=dict)
 
 
 def store_timings(connection: Connection, run_id: int, timings: Timings) -> None:
     rows = dict(timings.rows)
-    rows["problem_id"] = catalog.problem_ids(connection, timings.problems)[rows.pop("problem")]
+    costs = [timings.costs.get(problem) or cost_of(problem) for problem in timings.problems]
+    rows["problem_id"] = catalog.problem_ids(connection, timings.problems, costs)[rows.pop("problem")]
     rows["kernel_id"] = catalog.kernel_ids(connection, timings.kernels)[rows.pop("kernel")]
     rows["environment_id"] = np.full(
         len(rows["status"]), catalog.environment_id(connection, timings.environment)

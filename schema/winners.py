@@ -1,4 +1,4 @@
-"""Stored results read back as `Timings`, and the winners that a runtime's table is made of."""
+"""The winners that a runtime's table is made of, and when one should replace a row."""
 
 from __future__ import annotations
 
@@ -10,28 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from kerneloracle.schema import tables
 from kerneloracle.schema.database import Database
-from kerneloracle.schema.records import Device, Environment, Kernel, Origin, Problem, Status
+from kerneloracle.schema.records import Environment, Kernel, Origin, Problem, Status
 from kerneloracle.schema.store.bulk import select_columns
 from kerneloracle.schema.store.columns import Columns, group_starts, num_rows, sort_by, take
 from kerneloracle.schema.store.combine import PAIR_KEY
-from kerneloracle.schema.store.ranking import drop_outranked
+from kerneloracle.schema.store.ranking import is_within_noise
+from kerneloracle.schema.stored import stored_timings
 from kerneloracle.schema.timings import Timings
 from kerneloracle.schema.views import Filters
-
-_RESULT_COLUMNS = (
-    *PAIR_KEY,
-    "status",
-    "latency_us",
-    "spread_pct",
-    "is_winner_only",
-    "last_attempt",
-    "final_round",
-    "error",
-)
 
 
 class Time(NamedTuple):
@@ -53,72 +43,7 @@ class Winner:
     rivals: Mapping[Kernel, Time] = field(default_factory=dict)
 
 
-def stored_timings(connection: Connection, filters: Filters, family: str | None = None) -> list[Timings]:
-    """One row a result, by kernel and then problem, for each environment from the oldest on.
-
-    Besides the usual columns the rows have the three ids, `is_winner_only` and `is_passed_over`.
-    """
-    contests = (
-        select(
-            *tables.standings.c["environment_id", "problem_id"],
-            *tables.devices.c["arch", "num_cus", "product"],
-            *tables.environments.c["stack", "timing", "origin"],
-            *(column for column in tables.problems.c if column.name != "id"),
-        )
-        .join_from(tables.standings, tables.problems, tables.problems.c.id == tables.standings.c.problem_id)
-        .join(tables.environments, tables.environments.c.id == tables.standings.c.environment_id)
-        .join(tables.devices)
-        .subquery()
-    )
-    query = select(contests).where(*filters.clauses(contests)).order_by(contests.c.environment_id)
-    problems_of: dict[tuple[int, Environment], dict[int, Problem]] = {}
-    for row in connection.execute(query).mappings():
-        device = Device(row["arch"], row["num_cus"], row["product"])
-        environment = Environment(device, row["stack"], row["timing"], row["origin"])
-        problems_of.setdefault((row["environment_id"], environment), {})[row["problem_id"]] = (
-            Problem.from_row(row)
-        )
-    found = (_timings(connection, *key, problems, family) for key, problems in problems_of.items())
-    return [timings for timings in found if timings is not None]
-
-
-def _timings(
-    connection: Connection,
-    environment_id: int,
-    environment: Environment,
-    problems: Mapping[int, Problem],
-    family: str | None,
-) -> Timings | None:
-    keys = {"environment_id": np.full(len(problems), environment_id), "problem_id": np.array(list(problems))}
-    rows = select_columns(connection, tables.pair_results, _RESULT_COLUMNS, keys)
-    kernels = _kernels(connection, np.unique(rows["kernel_id"]), family)
-    rows = take(rows, np.isin(rows["kernel_id"], list(kernels)))
-    if not num_rows(rows):
-        return None
-    rows["kernel"] = np.searchsorted(list(kernels), rows["kernel_id"])
-    _, lineages = np.unique([kernel.lineage for kernel in kernels.values()], return_inverse=True)
-    _, builds = np.unique(
-        [f"{each.source_hash}/{each.family}" for each in kernels.values()], return_inverse=True
-    )
-    rows = drop_outranked(rows, lineages[rows["kernel"]], builds[rows["kernel"]])
-    rows = sort_by(rows, ("kernel_id", "problem_id"))
-    problem_ids, rows["problem"] = np.unique(rows["problem_id"], return_inverse=True)
-    return Timings(environment, [problems[key] for key in problem_ids.tolist()], list(kernels.values()), rows)
-
-
-def _kernels(connection: Connection, ids: np.ndarray, family: str | None) -> dict[int, Kernel]:
-    names = ("id", "family", "name", "params", "source_hash", "requirements", "is_baseline")
-    stored = sort_by(select_columns(connection, tables.kernels, names, {"id": ids}), ["id"])
-    return {
-        key: Kernel(own_family, name, json.loads(params), source_hash, json.loads(requirements), is_baseline)
-        for key, own_family, name, params, source_hash, requirements, is_baseline in zip(
-            *(values.tolist() for values in stored.values()), strict=True
-        )
-        if family in (None, own_family)
-    }
-
-
-def ranked_rows(rows: Columns) -> list[Columns]:
+def _ranked_rows(rows: Columns) -> list[Columns]:
     """Each problem's rows, with the winner first and the failed ones last."""
     rows = sort_by(
         rows | {"is_failed": rows["status"] != Status.OK},
@@ -132,7 +57,10 @@ def ranked_rows(rows: Columns) -> list[Columns]:
 
 
 def find_winners(
-    database: Database, filters: Filters, family: str, can_run: Callable[[Kernel], bool] = lambda kernel: True
+    database: Database,
+    filters: Filters,
+    family: str | None,
+    can_run: Callable[[Kernel], bool] = lambda kernel: True,
 ) -> list[Winner]:
     """The family's fastest kernel that the consumer `can_run`, for each environment and problem."""
     with database.reading() as connection:
@@ -145,7 +73,8 @@ def find_winners(
 
 def _winners(connection: Connection, timings: Timings, can_run: Callable[[Kernel], bool]) -> Iterable[Winner]:
     is_runnable = np.array([can_run(kernel) for kernel in timings.kernels])[timings.rows["kernel"]]
-    for rows in ranked_rows(take(timings.rows, is_runnable & (timings.rows["status"] != Status.PRUNED))):
+    is_runnable &= timings.rows["status"] != Status.PRUNED
+    for rows in _ranked_rows(take(timings.rows, is_runnable)):
         if rows["status"][0] != Status.OK:
             continue
         kernels = [timings.kernels[index] for index in rows["kernel"].tolist()]
@@ -159,6 +88,14 @@ def _details(connection: Connection, pair: Columns) -> dict[str, Any]:
     attempts = select_columns(connection, tables.measurements, ("id", "status", "details"), pair)
     attempts = sort_by(take(attempts, attempts["status"] == Status.OK), ["id"])
     return dict(json.loads(attempts["details"][-1] or "{}"))
+
+
+def is_clear_gain(new: Time, old: Time, margin_pct: float) -> bool:
+    """Whether `new` saves at least the margin, and more than either time's noise. It beats a failure."""
+    if math.isnan(old.latency_us):
+        return True
+    saved_pct = round(100 * (1 - new.latency_us / old.latency_us), 9)
+    return saved_pct >= margin_pct and not is_within_noise(*map(np.array, (*new, *old)))
 
 
 def one_for_each_key(winners: Sequence[Winner], key_of: Callable[[Winner], Hashable]) -> list[Winner]:

@@ -62,10 +62,10 @@ def probe_gpu() -> Card:
     if free_bytes < (1 - _SHARED_MEMORY_SHARE) * total_bytes:
         used_gib = (total_bytes - free_bytes) / 2**30
         warnings.append(f"{hardware_id} has {used_gib:.0f} GiB in use: another job may disturb its timings.")
-    return Card(_gpu_device(0), hardware_id, stack, tuple(warnings))
+    return Card(gpu_device(0), hardware_id, stack, tuple(warnings))
 
 
-def _gpu_device(index: int) -> Device:
+def gpu_device(index: int) -> Device:
     import torch
 
     properties = torch.cuda.get_device_properties(index)
@@ -102,7 +102,7 @@ def local_gpus() -> list[Device]:
 def _print_gpus() -> None:
     import torch
 
-    devices = map(_gpu_device, range(torch.cuda.device_count()))
+    devices = map(gpu_device, range(torch.cuda.device_count()))
     sys.stdout.write("\n" + json.dumps([[device.arch, device.num_cus, device.product] for device in devices]))
 
 

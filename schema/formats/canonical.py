@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Set
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from kerneloracle.schema.formats.reading.attempts import Attempts, kernels_per_c
 from kerneloracle.schema.formats.reading.devices import Assumed, Environments
 from kerneloracle.schema.formats.reading.notes import Note
 from kerneloracle.schema.formats.reading.table import Column, Table, column_key
-from kerneloracle.schema.ops import canonical_op
+from kerneloracle.schema.ops import Cost, canonical_op, cost_of
 from kerneloracle.schema.records import Environment, Kernel, Problem, Status
 from kerneloracle.schema.requirements import check_requirements
 from kerneloracle.schema.store.columns import Columns, take
@@ -39,7 +40,16 @@ _GEMM_DIMS = ("m", "n", "k", "batch")
 _PROBLEM_COLUMNS = (*_GEMM_DIMS, "dims", "op_type", "dtype", "dtype_b", "dtype_out", "layout", "variant")
 _KERNEL_COLUMNS = ("kernel_name", "family", "params", "requirements", "is_baseline")
 _OUTCOME_COLUMNS = ("status", "is_valid", "latency_ms", "latency_us", "spread_pct", "error")
-_OTHER_COLUMNS = ("is_winner_only", "is_passed_over", "measured_tflops", "bandwidth_gb_s", "run_id", "origin")
+_OTHER_COLUMNS = (
+    "is_winner_only",
+    "is_passed_over",
+    "measured_tflops",
+    "bandwidth_gb_s",
+    "run_id",
+    "origin",
+    "flops",
+    "bytes_moved",
+)
 _RESERVED_KEYS = frozenset(
     column_key(name)
     for names in (_ENVIRONMENT_COLUMNS, _PROBLEM_COLUMNS, _KERNEL_COLUMNS, _OUTCOME_COLUMNS, _OTHER_COLUMNS)
@@ -55,6 +65,7 @@ def is_header(keys: Set[str]) -> bool:
     return sum(bool(keys & names) for names in signs) >= 2
 
 
+@cache
 def is_parameter_column(name: str) -> bool:
     return column_key(name) not in _RESERVED_KEYS and not name.lower().startswith(("hw_", "hw ", "unnamed:"))
 
@@ -84,7 +95,9 @@ def read_canonical(table: Table, assumed: Assumed) -> Attempts:
     if "is_winner_only" not in table and _lists_only_winners(rows, len(problems), len(kernels)):
         rows["is_winner_only"][:] = True
         notes.append(Note("every problem has one kernel, so it was taken for a table of winners"))
-    attempts = Attempts(FORMAT, environments, problems, kernels, rows, notes)
+    attempts = Attempts(
+        FORMAT, environments, problems, kernels, rows, notes, _costs(table, problems, rows["problem"])
+    )
     _unround_ck_times(table, attempts)
     if "is_passed_over" in table:
         attempts.rows = _with_final_round(rows, table.flags("is_passed_over"))
@@ -122,6 +135,19 @@ def _problem(record: Mapping[str, Any]) -> Problem:
         dtype_out,
         cells.json_object(record["variant"], "variant"),
     )
+
+
+def _costs(table: Table, problems: list[Problem], problem_of_row: np.ndarray) -> dict[Problem, Cost]:
+    """An export says what a user's own op costs, which nothing else here could know."""
+    if "flops" not in table:
+        return {}
+    figures = np.zeros((len(problems), 2))
+    figures[problem_of_row] = np.column_stack([table.numbers("flops"), table.numbers("bytes_moved")])
+    return {
+        problem: Cost(*(figure if 0 <= figure < 1e100 else None for figure in pair))
+        for problem, pair in zip(problems, figures.tolist(), strict=True)
+        if cost_of(problem).flops is None
+    }
 
 
 def _kernels(table: Table) -> tuple[np.ndarray, list[Kernel]]:

@@ -132,7 +132,8 @@ def _read(source: Source, assumed: Assumed) -> Attempts:
 
 
 def _is_header(keys: Set[str]) -> bool:
-    return "transa" not in keys and any(is_header(keys) for is_header, _ in _TABLE_READERS)
+    is_hipblaslt = "transb" in keys and not keys & {"latencyms", "latencyus"}
+    return not is_hipblaslt and any(is_header(keys) for is_header, _ in _TABLE_READERS)
 
 
 def _is_header_of_shapes(keys: Set[str]) -> bool:
@@ -166,7 +167,7 @@ def _by_environment(attempts: Attempts, is_chosen: np.ndarray) -> list[Timings]:
                 _used(attempts.problems, rows, "problem"),
                 _used(attempts.kernels, rows, "kernel"),
             )
-            timings.append(Timings(environment, problems, kernels, rows))
+            timings.append(Timings(environment, problems, kernels, rows, attempts.costs))
     return timings
 
 

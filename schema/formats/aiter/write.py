@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kerneloracle.schema.database import Database
 from kerneloracle.schema.errors import OracleError
 from kerneloracle.schema.formats.aiter import read, rows
@@ -23,10 +21,9 @@ from kerneloracle.schema.formats.reading.source import open_source
 from kerneloracle.schema.formats.reading.table import column_key
 from kerneloracle.schema.ops import cost_of
 from kerneloracle.schema.records import Kernel, Origin, Problem
-from kerneloracle.schema.store.ranking import is_within_noise
 from kerneloracle.schema.text import atomic_output, escape_cell, plural
 from kerneloracle.schema.views import Filters
-from kerneloracle.schema.winners import Time, Winner, find_winners, one_for_each_key
+from kerneloracle.schema.winners import Time, Winner, find_winners, is_clear_gain, one_for_each_key
 
 DEFAULT_MARGIN_PCT = 3.0
 
@@ -145,10 +142,7 @@ def _beats(winner: Winner, incumbent: Row, margin_pct: float) -> bool:
     choice = _choice(incumbent.kernel)
     retimed = [time for kernel, time in winner.rivals.items() if _choice(kernel) == choice]
     old = retimed[0] if retimed and not math.isnan(incumbent.latency_us) else Time(incumbent.latency_us)
-    if math.isnan(old.latency_us):
-        return True
-    gain_pct = 100 * (1 - winner.time.latency_us / old.latency_us)
-    return round(gain_pct, 9) >= margin_pct and not is_within_noise(*map(np.array, (*winner.time, *old)))
+    return is_clear_gain(winner.time, old, margin_pct)
 
 
 def _choice(kernel: Kernel) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kerneloracle.schema.formats.reading.notes import Note
+from kerneloracle.schema.ops import Cost
 from kerneloracle.schema.records import Environment, Kernel, Problem, Status
 from kerneloracle.schema.store.columns import Columns
 
@@ -26,6 +27,7 @@ class Attempts:
     kernels: Sequence[Kernel]
     rows: Columns
     notes: list[Note] = field(default_factory=list)
+    costs: dict[Problem, Cost] = field(default_factory=dict)
     # Set where `line` counts something else than the file's lines or rows.
     line_word: str = ""
 

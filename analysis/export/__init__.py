@@ -1,0 +1,1 @@
+"""Writing the oracle in the formats that runtimes and other tools read."""

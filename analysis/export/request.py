@@ -1,0 +1,60 @@
+"""What an export is asked for, and the refusals and remarks that its formats share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sqlalchemy import select
+
+from kerneloracle.schema import views
+from kerneloracle.schema.database import Database
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.text import plural
+from kerneloracle.schema.views import Filters
+from kerneloracle.schema.winners import Winner
+
+
+@dataclass(frozen=True)
+class TableExport:
+    """`out` and `merge_into` each name one file, or a folder of them."""
+
+    filters: Filters
+    out: Path
+    merge_into: Path | None
+    family: str | None
+    margin_pct: float
+
+
+def is_one_file(path: Path) -> bool:
+    return not path.is_dir() and (path.exists() or bool(path.suffix))
+
+
+def nothing_to_export(database: Database, filters: Filters, wanted: str) -> OracleError:
+    results = views.results
+    query = select(results.c.family).where(results.c.status == "ok", *filters.clauses(results)).distinct()
+    families = sorted(row["family"] for row in database.rows(query))
+    matching = f" that match {filters}" if filters.given() else ""
+    if not families:
+        return OracleError(
+            f"{database.name} has no good results{matching}. See what it has with: collector status"
+        )
+    return OracleError(
+        f"{database.name} has no results of {wanted}{matching}. "
+        f"Its kernel families are {', '.join(families)}. Choose another --to or --family."
+    )
+
+
+def mixed_environments(winners: Sequence[Winner]) -> list[str]:
+    """A remark for each device whose rows come from more than one stack, timing method or origin."""
+    sources: dict[tuple[str, int], set[object]] = {}
+    for winner in winners:
+        device = winner.environment.device
+        sources.setdefault((device.arch, device.num_cus), set()).add(winner.environment)
+    return [
+        f"The rows for {arch} ({num_cus} CUs) come from {plural(len(found), 'environment')}: measured before "
+        "imported, then the newest. To use one, add --stack, --timing, --origin or --product."
+        for (arch, num_cus), found in sources.items()
+        if len(found) > 1
+    ]

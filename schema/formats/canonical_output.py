@@ -1,0 +1,183 @@
+"""Writing Composable Kernel's canonical schema, followed by the columns that make an import lossless."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from kerneloracle.schema.dtypes import canonical_dtype
+from kerneloracle.schema.formats.canonical import is_parameter_column
+from kerneloracle.schema.formats.reading.source import MAX_COLUMNS
+from kerneloracle.schema.formats.reading.table import column_key
+from kerneloracle.schema.records import Kernel, Problem, Status, canonical_json
+from kerneloracle.schema.store.columns import num_rows
+from kerneloracle.schema.text import escape_cell
+from kerneloracle.schema.timings import Timings
+
+_ROWS_PER_GROUP = 100_000
+_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+
+
+def _typed(kind: type, names: str) -> dict[str, type]:
+    return dict.fromkeys(names.split(), kind)
+
+
+_CK_CONFIG = {
+    **_typed(int, "tile_m tile_n tile_k warp_m warp_n warp_k warp_tile_m warp_tile_n warp_tile_k"),
+    **_typed(str, "pipeline scheduler epilogue"),
+    **_typed(bool, "pad_m pad_n pad_k persistent"),
+    **_typed(int, "vec_a vec_b vec_c"),
+}
+_COLUMNS = {
+    **_typed(str, "op_type dtype layout arch kernel_name"),
+    **_typed(int, "m n k split_k"),
+    **_typed(float, "measured_tflops latency_ms bandwidth_gb_s"),
+    "is_valid": bool,
+    **_CK_CONFIG,
+    **_typed(str, "run_id hw_marketing_name"),
+    **_typed(int, "hw_num_cus batch"),
+    **_typed(
+        str, "stack timing origin dtype_b dtype_out dims variant family params requirements status error"
+    ),
+    **_typed(float, "latency_us spread_pct flops bytes_moved"),
+    **_typed(bool, "is_baseline is_winner_only is_passed_over"),
+}
+
+
+def write_parquet(timings: Sequence[Timings], path: Path) -> None:
+    columns = _columns(timings)
+    schema = pa.schema({name: _TYPES[kind] for name, kind in columns.items()})
+    with path.open("wb") as stream, pq.ParquetWriter(stream, schema, compression="zstd") as writer:
+        for part in _parts(timings, columns):
+            writer.write_table(part)
+
+
+def write_csv(timings: Sequence[Timings], stream: TextIO) -> None:
+    """Without the columns of CK's config that no kernel has."""
+    used = {name for each in timings for kernel in each.kernels for name in kernel.params}
+    columns = {
+        name: kind for name, kind in _columns(timings).items() if name not in _CK_CONFIG or name in used
+    }
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow(map(escape_cell, columns))
+    for part in _parts(timings, columns):
+        values = (column.to_pylist() for column in part.columns)
+        writer.writerows(
+            [escape_cell(cell) if isinstance(cell, str) else cell for cell in row]
+            for row in zip(*values, strict=True)
+        )
+
+
+def _columns(timings: Sequence[Timings]) -> dict[str, type]:
+    """`params` holds the exact config. For other tools, each parameter of one type also gets a column."""
+    kinds: dict[str, set[type]] = {}
+    for each in timings:
+        for kernel in each.kernels:
+            for name, value in kernel.params.items():
+                kinds.setdefault(name, set()).add(type(value))
+    columns = dict(_COLUMNS)
+    taken = {"", *map(column_key, columns)}
+    for name, (kind, *others) in sorted(kinds.items()):
+        is_plain = not others and kind in _TYPES and name.isidentifier()
+        if (
+            is_plain
+            and is_parameter_column(name)
+            and column_key(name) not in taken
+            and len(columns) < MAX_COLUMNS
+        ):
+            columns[name] = kind
+            taken.add(column_key(name))
+    return columns
+
+
+def _parts(timings: Sequence[Timings], columns: dict[str, type]) -> Iterator[pa.Table]:
+    for each in timings:
+        rows = each.rows
+        of_problem = _arrays([_problem_cells(each, problem) for problem in each.problems], columns)
+        of_row = _outcome_arrays(each, of_problem)
+        of_kernel = _arrays(list(map(_kernel_cells, each.kernels)), columns)
+        for start in range(0, num_rows(rows), _ROWS_PER_GROUP):
+            chosen = slice(start, start + _ROWS_PER_GROUP)
+            arrays = {name: array.take(rows["kernel"][chosen]) for name, array in of_kernel.items()}
+            arrays |= {name: array.take(rows["problem"][chosen]) for name, array in of_problem.items()}
+            arrays |= {name: array[chosen] for name, array in of_row.items()}
+            length = len(arrays["status"])
+            yield pa.table(
+                {
+                    name: arrays[name] if name in arrays else pa.nulls(length, _TYPES[kind])
+                    for name, kind in columns.items()
+                }
+            )
+
+
+def _arrays(records: Sequence[dict[str, Any]], columns: dict[str, type]) -> dict[str, pa.Array]:
+    present = set().union(*records)
+    return {
+        name: pa.array([_if_fits(record.get(name), kind) for record in records], _TYPES[kind])
+        for name, kind in columns.items()
+        if name in present
+    }
+
+
+def _if_fits(value: Any, kind: type) -> Any:
+    return value if type(value) is kind and (kind is not int or abs(value) < 2**63) else None
+
+
+def _problem_cells(timings: Timings, problem: Problem) -> dict[str, Any]:
+    environment = timings.environment
+    device, cost = environment.device, timings.costs[problem]
+    ck_dtypes = {canonical_dtype(name, device.arch): name for name in ("fp8", "bf8")}
+    return {
+        "op_type": "gemm_universal" if problem.op == "gemm" else problem.op,
+        "dtype": ck_dtypes.get(problem.dtype, problem.dtype),
+        **{name: getattr(problem, name) for name in ("layout", "dtype_b", "dtype_out")},
+        **{name: problem.dims.get(name) for name in ("batch", "m", "n", "k")},
+        "dims": canonical_json(problem.dims),
+        "variant": canonical_json(dict(problem.variant)),
+        **cost._asdict(),
+        "arch": device.arch,
+        "hw_num_cus": device.num_cus,
+        "hw_marketing_name": device.product,
+        **{name: getattr(environment, name) for name in ("stack", "timing", "origin")},
+        "run_id": "kernel-oracle",
+    }
+
+
+def _kernel_cells(kernel: Kernel) -> dict[str, Any]:
+    return {
+        "split_k": 1,
+        **{name: value for name, value in kernel.params.items() if is_parameter_column(name)},
+        "kernel_name": kernel.name,
+        "family": kernel.family,
+        "params": kernel.params_json,
+        "requirements": canonical_json(dict(kernel.requirements)),
+        "is_baseline": kernel.is_baseline,
+    }
+
+
+def _outcome_arrays(timings: Timings, of_problem: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    rows = timings.rows
+    latency_us = rows["latency_us"]
+    flops, bytes_moved = (
+        of_problem[name].to_numpy(zero_copy_only=False)[rows["problem"]] for name in ("flops", "bytes_moved")
+    )
+    is_ok = rows["status"] == Status.OK
+    figures = {
+        "measured_tflops": flops / latency_us / 1e6,
+        "latency_ms": latency_us / 1e3,
+        "bandwidth_gb_s": bytes_moved / latency_us / 1e3,
+    }
+    values = {name: np.where(is_ok, figure, 0.0) for name, figure in figures.items()} | {"is_valid": is_ok}
+    values |= {
+        name: rows[name]
+        for name in ("status", "error", "latency_us", "spread_pct", "is_winner_only", "is_passed_over")
+    }
+    return {
+        name: pa.array(column, _TYPES[_COLUMNS[name]], from_pandas=True) for name, column in values.items()
+    }
