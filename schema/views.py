@@ -53,6 +53,10 @@ class Filters:
     def clauses(self, view: FromClause) -> list[ColumnElement[bool]]:
         return [view.c[name].in_(_spellings(name, value)) for name, value in self.given().items()]
 
+    def admit(self, row: dict[str, Any]) -> bool:
+        """Whether a row in memory passes. It must have every column that is filtered on."""
+        return all(row[name] in _spellings(name, value) for name, value in self.given().items())
+
     def __str__(self) -> str:
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in self.given().items())
 

@@ -1,0 +1,102 @@
+"""The choices that need no model: a valid kernel for every problem, then a first look around."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from kerneloracle.collector.plan import PairState, Plan
+from kerneloracle.collector.strategies.base import Pair
+from kerneloracle.collector.strategies.guided.unclaimed import Unclaimed
+
+# After this many failures a problem may well have no valid kernel. It no longer holds up the others.
+_PATIENCE = 64
+_MIN_SURVEY, _MAX_SURVEY = 12, 256
+
+
+class Opening:
+    """`queue` holds the next tries of the problems that have no valid kernel yet, most called first."""
+
+    def __init__(self, plan: Plan, winners: Sequence[np.ndarray], unclaimed: Unclaimed, seed: int) -> None:
+        self._plan, self._winners, self._unclaimed = plan, winners, unclaimed
+        self._random = np.random.default_rng([seed, 0])
+        self._baselines = np.flatnonzero([kernel.is_baseline for kernel in plan.kernels])
+        self._successes = np.zeros(len(plan.kernels), int)
+        self._failures = np.zeros(len(plan.problems), int)
+        self._is_solved = np.zeros(len(plan.problems), bool)
+        for problem, states in enumerate(plan.state):
+            is_ok, is_failed = states == PairState.OK, states == PairState.FAILED
+            self._successes += is_ok.astype(int) - is_failed
+            self._failures[problem], self._is_solved[problem] = is_failed.sum(), is_ok.any()
+        self.queue: deque[Pair] = deque()
+        self._open_tries: dict[int, int] = {}
+        for problem in np.argsort(-plan.call_counts, kind="stable").tolist():
+            self._try_again(problem)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether refining must wait for some problem's first valid kernel."""
+        return bool(self._open_tries)
+
+    @property
+    def can_refine(self) -> bool:
+        return bool(self._unclaimed.per_problem[self._is_solved].any())
+
+    @property
+    def unsolved(self) -> np.ndarray:
+        """The problems without a valid kernel that have kernels left to try."""
+        return np.flatnonzero(~self._is_solved & (self._unclaimed.per_problem > 0))
+
+    def observe(self, pair: Pair) -> None:
+        problem, kernel = pair
+        is_ok = self._plan.state[pair] == PairState.OK
+        self._successes[kernel] += 1 if is_ok else -1
+        self._failures[problem] += not is_ok
+        self._is_solved[problem] |= is_ok
+        if problem in self._open_tries:
+            self._open_tries[problem] -= 1
+            if not self._open_tries[problem]:
+                del self._open_tries[problem]
+                self._try_again(problem)
+
+    def _try_again(self, problem: int) -> None:
+        failures = self._failures[problem]
+        if self._is_solved[problem] or failures >= _PATIENCE:
+            return
+        if tries := self._choose(problem, max(1, failures // 2)):
+            self._open_tries[problem] = len(tries)
+            self.queue += tries
+
+    def last_resorts(self, count: int) -> list[Pair]:
+        """More tries for the problems that have outlasted the patience."""
+        return self._spread(self.unsolved, count)
+
+    def survey(self) -> list[Pair]:
+        """What is still missing for a first fit: speeds are relative, so it needs two of a problem."""
+        size = int(np.clip(len(self._plan.problems), _MIN_SURVEY, _MAX_SURVEY))
+        num_valid = sum(np.count_nonzero(states == PairState.OK) for states in self._plan.state)
+        return self.guesses(size + self._is_solved.sum() - num_valid)
+
+    def guesses(self, count: int) -> list[Pair]:
+        return self._spread(np.flatnonzero(self._is_solved & (self._unclaimed.per_problem > 0)), count)
+
+    def _spread(self, problems: np.ndarray, count: int) -> list[Pair]:
+        if count <= 0 or not len(problems):
+            return []
+        chosen, counts = np.unique(np.resize(self._random.permutation(problems), count), return_counts=True)
+        shares = zip(chosen.tolist(), counts.tolist(), strict=True)
+        return [pair for problem, share in shares for pair in self._choose(problem, share)]
+
+    def _choose(self, problem: int, count: int) -> list[Pair]:
+        """The winner of the most similar known problem, the baseline, other winners, then any at random."""
+        kernels = self._unclaimed.kernels(problem)
+        merit = self._random.random(len(kernels))
+        if not self._is_solved[problem]:
+            merit += np.sign(self._successes[kernels]) * (2 if self._failures[problem] else 0)
+        winners = self._winners[problem].tolist() if self._winners else []
+        for favourite in reversed([*winners[:1], *self._baselines, *winners[1:]]):
+            merit[kernels == favourite] = merit.max(initial=0) + 1
+        best = np.argsort(-merit)[:count] if count > 1 or not len(merit) else [merit.argmax()]
+        return [(problem, kernel) for kernel in kernels[best].tolist()]

@@ -1,0 +1,189 @@
+"""One round of a guided sweep: refit the model, and rank the pairs that promise most."""
+
+from __future__ import annotations
+
+import math
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerneloracle.collector.plan import Plan
+from kerneloracle.collector.strategies.guided.acquisition import Forecast, choose_batch
+from kerneloracle.collector.strategies.guided.costs import Costs
+from kerneloracle.collector.strategies.guided.evidence import Evidence, Progress, read_progress
+from kerneloracle.collector.strategies.guided.failures import FailureModel
+from kerneloracle.collector.strategies.guided.gaussian_process import Covariance, Posterior, squared_distances
+from kerneloracle.collector.strategies.guided.neighbourhoods import Neighbourhoods, largest
+from kerneloracle.collector.strategies.guided.space import Space
+from kerneloracle.collector.strategies.guided.unclaimed import Unclaimed
+from kerneloracle.schema.store.columns import Columns, take
+
+_RESULTS_PER_GROUP = 600
+_MIN_GROUP_SIZE, _MAX_GROUP_SIZE = 6, 32
+_FINALISTS_PER_GROUP = 500
+_RESULTS_PER_STEP = 350
+_FIRST_LEARNING_STEPS, _LEARNING_STEPS = 30, 6
+# A problem's candidates in one round: last round's best, kernels like its best, what does well on similar
+# problems, and a random draw.
+_KEPT_CANDIDATES, _NEARBY_CANDIDATES = 80, 40
+_GOOD_SPEED = 0.97
+_RANDOM_CANDIDATES_PER_GROUP = 2000
+# A group offers this many times its share of a round, and the best offers of all groups are taken.
+_OFFER_FACTOR = 2
+# Failing regions never get a speed, so they stay uncertain and tempting: they need more than a fair discount.
+_FAILURE_AVERSION = 3
+_FAIRNESS = 1.0
+_TYPICAL_QUANTILE = 0.15
+
+
+@dataclass(frozen=True)
+class Round:
+    """Pairs, best first. `gain` is what each is expected to add to the sweep's mean efficiency, and
+    `achieved_gain` is what the results since the previous round did add."""
+
+    problem: np.ndarray
+    kernel: np.ndarray
+    gain: np.ndarray
+    achieved_gain: float
+
+
+@dataclass(frozen=True)
+class _Knowledge:
+    progress: Progress
+    weights: np.ndarray
+    neighbourhoods: Neighbourhoods
+    failures: FailureModel
+    typical_speed: float
+
+
+class Planner:
+    def __init__(
+        self, plan: Plan, space: Space, prior: Evidence, unclaimed: Unclaimed, costs: Costs, seed: int
+    ) -> None:
+        self._plan, self._space, self._prior = plan, space, prior
+        self._unclaimed, self._costs = unclaimed, costs
+        self._random = np.random.default_rng([seed, 1])
+        self._covariance = Covariance(space.num_features)
+        self._kept: dict[int, np.ndarray] = {}
+        self._is_cancelled = False
+        self._previous_best_us: np.ndarray | None = None
+
+    def cancel(self) -> None:
+        """Cut short a round that another thread is planning."""
+        self._is_cancelled = True
+
+    def next_round(self, size: int) -> Round:
+        """Up to `size` unclaimed pairs, for problems that have a valid kernel. There must be one."""
+        knowledge = self._learn()
+        progress, weights = knowledge.progress, knowledge.weights
+        problems = np.flatnonzero(np.isfinite(progress.best_us) & (self._unclaimed.per_problem > 0))
+        # Half evenly, so that a rarely called problem can still make an offer.
+        share = (weights / (weights[problems].sum() or 1) + 1 / max(len(problems), 1)) / 2
+        results_per_problem = np.median(progress.num_measured) + 1
+        group_size = int(np.clip(_RESULTS_PER_GROUP / results_per_problem, _MIN_GROUP_SIZE, _MAX_GROUP_SIZE))
+        groups = knowledge.neighbourhoods.groups(problems, group_size)
+        offers = [
+            self._offer(knowledge, group, math.ceil(_OFFER_FACTOR * size * share[group].sum()))
+            for group in groups
+        ]
+        offered = {name: np.concatenate([offer[name] for offer in offers]) for name in offers[0]}
+        best = take(offered, np.argsort(-offered["priority"], kind="stable")[:size])
+        return Round(best["problem"], best["kernel"], best["gain"], self._achieved_gain(knowledge))
+
+    def _learn(self) -> _Knowledge:
+        progress = read_progress(self._plan, self._random)
+        evidence = Evidence.joined([progress.evidence, self._prior])
+        valid = evidence.take(evidence.speed > 0)
+        typical_speed = _typical_speed(valid)
+        neighbourhoods = Neighbourhoods(self._space, self._covariance.scales, valid, self._random)
+        for _ in range(_LEARNING_STEPS if self._covariance.num_steps else _FIRST_LEARNING_STEPS):
+            centres = self._random.integers(len(self._plan.problems), size=3)
+            sample = neighbourhoods.sample(neighbourhoods.results_near(centres, _RESULTS_PER_STEP))
+            self._covariance.learn(sample, typical_speed)
+        return _Knowledge(
+            progress,
+            _problem_weights(self._plan.call_counts, progress.best_us),
+            Neighbourhoods(self._space, self._covariance.scales, valid, self._random),
+            FailureModel(self._space, evidence, self._random),
+            typical_speed,
+        )
+
+    def _offer(self, knowledge: _Knowledge, group: np.ndarray, size: int) -> Columns:
+        if self._is_cancelled:
+            raise CancelledError
+        results = knowledge.neighbourhoods.results_near(group, _RESULTS_PER_GROUP)
+        posterior = Posterior(
+            self._covariance, knowledge.neighbourhoods.sample(results), knowledge.typical_speed
+        )
+        problem, kernel = self._candidates(group, results, size)
+        points = self._space.points(problem, kernel)
+        speed, rough_variance = posterior.screen(points, problem)
+        promise = (speed - 1) / np.sqrt(rough_variance + posterior.noise_variance)
+        # Only a generous selection is worth the failure model's time.
+        likely = largest(promise, _FAILURE_AVERSION * _FINALISTS_PER_GROUP + size)
+        chance = np.ones(len(problem))
+        chance[likely] = knowledge.failures.chance_valid(points[likely]) ** _FAILURE_AVERSION
+        promise += np.log(chance + 1e-12)
+        for member in group:
+            rows = np.flatnonzero(problem == member)
+            self._kept[member] = kernel[rows[largest(promise[rows], _KEPT_CANDIDATES)]]
+
+        finalists = likely[largest(promise[likely], _FINALISTS_PER_GROUP + size)]
+        problem, kernel = problem[finalists], kernel[finalists]
+        importance = knowledge.weights[problem] * chance[finalists]
+        # One noise level serves all problems, so the model is too sure of the noisy ones. This keeps it from
+        # starving them.
+        neglect = 1 / knowledge.progress.num_measured[problem] ** _FAIRNESS
+        worth = importance * neglect / self._costs.relative(problem, kernel)
+        covariance = posterior.joint_covariance(points[finalists], problem)
+        batch = choose_batch(
+            Forecast(problem, speed[finalists], covariance, posterior.noise_variance, worth), size
+        )
+        return {
+            "problem": problem[batch.chosen],
+            "kernel": kernel[batch.chosen],
+            "priority": batch.priority,
+            "gain": batch.lasting_gain * importance[batch.chosen],
+        }
+
+    def _candidates(self, group: np.ndarray, results: Evidence, size: int) -> tuple[np.ndarray, np.ndarray]:
+        space = self._space
+        is_good = np.zeros(len(space.kernels), bool)
+        is_good[space.twin_group[results.kernel[results.speed >= _GOOD_SPEED]]] = True
+        kernel_scales = self._covariance.scales[space.problems.shape[1] :][: space.kernels.shape[1]]
+        num_random = (_RANDOM_CANDIDATES_PER_GROUP + size) // max(len(group), 1)
+        problems, kernels = [np.empty(0, int)], [np.empty(0, int)]
+        for problem in group:
+            unclaimed = self._unclaimed.kernels(problem)
+            is_candidate = is_good[space.twin_group[unclaimed]]
+            is_candidate |= np.isin(unclaimed, self._kept.get(problem, ()))
+            is_candidate[largest(self._random.random(len(unclaimed)), num_random)] = True
+            best = space.kernels[results.kernel[(results.problem == problem) & (results.speed == 1)][:1]]
+            if len(best):
+                distances = squared_distances(best * kernel_scales, space.kernels[unclaimed] * kernel_scales)
+                is_candidate[largest(-distances[0], _NEARBY_CANDIDATES)] = True
+            kernels.append(unclaimed[is_candidate])
+            problems.append(np.full(len(kernels[-1]), problem))
+        return np.concatenate(problems), np.concatenate(kernels)
+
+    def _achieved_gain(self, knowledge: _Knowledge) -> float:
+        best_us, previous_us = knowledge.progress.best_us, self._previous_best_us
+        self._previous_best_us = best_us
+        if previous_us is None:
+            return 0.0
+        had_best = np.isfinite(previous_us)
+        return float(knowledge.weights[had_best] @ (1 - best_us[had_best] / previous_us[had_best]))
+
+
+def _problem_weights(call_counts: np.ndarray, best_us: np.ndarray) -> np.ndarray:
+    """Equal without call counts. With them, a problem's share of the workload's time."""
+    is_timed = np.isfinite(best_us)
+    workload_us = call_counts * np.where(is_timed, best_us, 0)
+    weights = workload_us if np.ptp(call_counts) and workload_us.any() else is_timed
+    return weights / weights.sum()
+
+
+def _typical_speed(valid: Evidence) -> float:
+    """What to expect far from every result. Below the mean, because a search measures mostly good pairs."""
+    return float(np.quantile(valid.speed, _TYPICAL_QUANTILE))
