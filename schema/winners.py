@@ -43,7 +43,7 @@ class Winner:
     rivals: Mapping[Kernel, Time] = field(default_factory=dict)
 
 
-def _ranked_rows(rows: Columns) -> list[Columns]:
+def ranked_rows(rows: Columns) -> list[Columns]:
     """Each problem's rows, with the winner first and the failed ones last."""
     rows = sort_by(
         rows | {"is_failed": rows["status"] != Status.OK},
@@ -74,7 +74,7 @@ def find_winners(
 def _winners(connection: Connection, timings: Timings, can_run: Callable[[Kernel], bool]) -> Iterable[Winner]:
     is_runnable = np.array([can_run(kernel) for kernel in timings.kernels])[timings.rows["kernel"]]
     is_runnable &= timings.rows["status"] != Status.PRUNED
-    for rows in _ranked_rows(take(timings.rows, is_runnable)):
+    for rows in ranked_rows(take(timings.rows, is_runnable)):
         if rows["status"][0] != Status.OK:
             continue
         kernels = [timings.kernels[index] for index in rows["kernel"].tolist()]
