@@ -28,11 +28,14 @@ class Answer:
 
     def check(self, elements: torch.Tensor) -> float:
         """The worst error in the flat output `elements`. Raises `KernelFailure` if it is too large."""
-        worst = torch.stack([self._errors(*pair).max() for pair in self._pairs(elements)]).max().item()
-        return worst if worst <= self.tolerance else self._check_closely(elements)
+        worsts = [self._errors(*pair).max().item() for pair in self._pairs(elements)]
+        # NaN is not within any tolerance.
+        is_within = all(worst <= self.tolerance for worst in worsts)
+        return max(worsts) if is_within else self._check_closely(elements)
 
     def _pairs(self, elements: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for got, expected in zip(elements.split(self._piece_elements), self._pieces, strict=True):
+        for number, expected in enumerate(self._pieces):
+            got = elements.narrow(0, number * self._piece_elements, expected.numel())
             yield got.to(self._working_dtype), expected.to(self._working_dtype)
 
     def _errors(self, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

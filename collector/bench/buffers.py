@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 # A multiple of every alignment that a kernel could ask for.
-GUARD_BYTES = 32 * 1024
+GUARD_BYTES = 16 * 1024
 # NaN in the 16-bit and wider floats, so that a read past the end of an input shows in the output.
 _INPUT_GUARD = 0xFF
 # A small finite number in every float, so that a stray atomic add changes it.
@@ -82,17 +82,16 @@ class GuardedOutput(_Guarded):
             self.words[first_whole_word:],
         ]
         self._clean_zones = [zone.clone() for zone in self._zones]
-        self._num_poisonings = 0
 
-    def poison(self) -> None:
-        """Floats become NaN. Any integer could be the right one, so two values take turns."""
-        self._num_poisonings += 1
+    def poison(self, is_second_kind: bool) -> None:
+        """Floats become NaN. The second kind is for what that would miss: a kernel that treats NaN as zero,
+        and an integer whose right value is the poison."""
         if self.dtype.is_floating_point:
-            self.elements.fill_(torch.nan)
+            self.elements.fill_(torch.finfo(self.dtype).max / 2 if is_second_kind else torch.nan)
         elif self.dtype == torch.bool:
-            self.elements.fill_(self._num_poisonings % 2)
+            self.elements.fill_(is_second_kind)
         else:
-            self._data_bytes.fill_(0x55 if self._num_poisonings % 2 else 0xAA)
+            self._data_bytes.fill_(0xAA if is_second_kind else 0x55)
 
     def are_guards_intact(self) -> bool:
         return all(map(torch.equal, self._zones, self._clean_zones))

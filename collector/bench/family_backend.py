@@ -13,9 +13,9 @@ from kerneloracle.collector.backends.base import Backend, KernelFailure, Session
 from kerneloracle.collector.backends.kernels_file import describe
 from kerneloracle.collector.backends.triton.offline import compile_offline, use_node_cache
 from kerneloracle.collector.bench.built_in import BuiltInFamily
+from kerneloracle.collector.bench.shelf import workbench_for
 from kerneloracle.collector.bench.timers import timing_label
 from kerneloracle.collector.bench.trial import CheckedTrial
-from kerneloracle.collector.bench.workbench import workbench_for
 from kerneloracle.collector.family import Config, KernelFamily
 from kerneloracle.schema.errors import OracleError, UsageError
 from kerneloracle.schema.records import Device, Kernel, Problem, Status, canonical_json, digest, kernel_name

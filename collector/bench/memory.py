@@ -1,4 +1,4 @@
-"""Refusing a problem that cannot fit, before the kernel's out-of-memory killer picks a victim."""
+"""How much memory a device has."""
 
 from __future__ import annotations
 
@@ -7,20 +7,16 @@ from pathlib import Path
 import psutil
 import torch
 
-from kerneloracle.collector.backends.base import KernelFailure
-from kerneloracle.schema.records import Status
-
+_MOST_SPARE_ON_A_CPU_BYTES = 2 * 2**30
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
-def require_memory(needed_bytes: float, device: torch.device) -> None:
-    free = free_bytes(device)
-    if needed_bytes > free:
-        raise KernelFailure(
-            Status.OUT_OF_MEMORY,
-            f"the tensors, their copies and the reference need about {needed_bytes / 1e9:,.1f} GB, "
-            f"and {free / 1e9:,.1f} GB are free",
-        )
+def spare_bytes(device: torch.device) -> int:
+    """What one worker may spend on things that it could make again. A CPU has a worker on each core."""
+    if device.type == "cpu":
+        total = min(psutil.virtual_memory().total, *map(_container_limit_bytes, _CGROUP_LIMITS))
+        return min(total // 4 // (psutil.cpu_count() or 1), _MOST_SPARE_ON_A_CPU_BYTES)
+    return torch.cuda.mem_get_info(device)[1] // 4
 
 
 def free_bytes(device: torch.device) -> int:

@@ -37,7 +37,8 @@ def sum_tolerance(problem: Problem, num_terms: int) -> float:
     """For outputs that each add up `num_terms` products. Rounding errors add up like a random walk."""
     if not roundoff(problem.dtype_out):
         return 0.0
-    steps = math.sqrt(num_terms)
+    # A short sum gets extra room, because one large product can decide it.
+    steps = math.sqrt(num_terms) + 8
     # Split-K rounds to the output type once for each split, and a longer K has more of them.
     output_error = min(4 + steps / 4, 16) * roundoff(problem.dtype_out)
     accumulator_error = (

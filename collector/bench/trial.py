@@ -46,7 +46,7 @@ class CheckedTrial(Trial):
         return latency_us
 
     def verify(self) -> None:
-        self._check_later_call("It had passed before it was timed")
+        self._check_later_call("It had passed before it was timed", is_second_poison=True)
 
     def _rehearse(self, prepare: Prepare) -> None:
         self._bench.load(REHEARSAL)
@@ -59,16 +59,16 @@ class CheckedTrial(Trial):
         self._timer = timer_for(call, self._session)
         self._check_call()
 
-    def _check_call(self) -> None:
-        self._bench.poison_output()
+    def _check_call(self, is_second_poison: bool = False) -> None:
+        self._bench.poison_output(is_second_poison)
         self._session.beat()
         self._timer.run()
         with self._session.untimed():
             self.max_error = max(self._bench.check(), self.max_error or 0.0)
 
-    def _check_later_call(self, hint: str) -> None:
+    def _check_later_call(self, hint: str, is_second_poison: bool = False) -> None:
         try:
-            self._check_call()
+            self._check_call(is_second_poison)
         except KernelFailure as failure:
             if failure.status != Status.WRONG_RESULT or failure.is_damage:
                 raise

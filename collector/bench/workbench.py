@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from kerneloracle.collector.backends.base import KernelFailure, Session
+from kerneloracle.collector.backends.base import KernelFailure
 from kerneloracle.collector.bench.answer import Answer
 from kerneloracle.collector.bench.buffers import GuardedInput, GuardedOutput
 from kerneloracle.collector.bench.built_in import BuiltInOp
-from kerneloracle.collector.bench.memory import require_memory
-from kerneloracle.collector.bench.tensors import TORCH_DTYPES, torch_device
+from kerneloracle.collector.bench.tensors import TORCH_DTYPES
 from kerneloracle.collector.bench.tolerance import default_tolerance
 from kerneloracle.collector.op import Op
 from kerneloracle.schema.records import Problem, Status
@@ -21,18 +19,13 @@ from kerneloracle.schema.records import Problem, Status
 # is allowed to pack in `prepare`.
 TIMED, REHEARSAL = 0, 1
 
-# Each input has a clean copy and the first has two; a 16-bit output has an fp32 reference.
-_FOOTPRINT_PER_BYTE_MOVED = 3
-_SMALL_FOOTPRINT_BYTES = 32 * 2**20
-_NUM_SMALL_KEPT = 3
 # Beyond this many outputs the rehearsal still runs, but a second reference is not worth its memory.
 _MAX_REHEARSAL_REFERENCE_ELEMENTS = 2**28
 
 
 class Workbench:
     def __init__(self, op: Op, problem: Problem, device: torch.device) -> None:
-        self._op, self._problem, self.device = op, problem, device
-        self.is_small = _footprint_bytes(op, problem) <= _SMALL_FOOTPRINT_BYTES
+        self._op, self._problem, self._device = op, problem, device
         # Set by a write outside the tensors, which may have reached the clean copies or the reference.
         self.is_suspect = False
         self._arguments = [GuardedInput(x) if isinstance(x, torch.Tensor) else x for x in self._draw(TIMED)]
@@ -59,8 +52,8 @@ class Workbench:
             guarded.load(draw)
         self._out.restore_guards()
 
-    def poison_output(self) -> None:
-        self._out.poison()
+    def poison_output(self, is_second_kind: bool) -> None:
+        self._out.poison(is_second_kind)
 
     def check(self) -> float:
         """After a call: the output's worst error. Raises `KernelFailure`."""
@@ -85,10 +78,10 @@ class Workbench:
 
     def _draw(self, draw: int) -> list[Any]:
         torch.manual_seed(int(self._problem.key[:8], 16) + draw)
-        inputs = self._op.inputs(self._problem, self.device)
+        inputs = self._op.inputs(self._problem, self._device)
         if not isinstance(inputs, list | tuple):
             raise self._bad_op(f"inputs() must return a list of tensors, not {type(inputs).__name__}")
-        return [x.to(self.device) if isinstance(x, torch.Tensor) else x for x in inputs]
+        return [x.to(self._device) if isinstance(x, torch.Tensor) else x for x in inputs]
 
     def _redraw_first_input(self) -> bool:
         first = self._inputs.get(0)
@@ -111,7 +104,7 @@ class Workbench:
         # A view of an input, as a transpose gives, would change along with it.
         storages = {guarded.memory.data_ptr() for guarded in self._inputs.values()}
         is_view = reference.untyped_storage().data_ptr() in storages
-        return reference.to(self.device, copy=is_view)
+        return reference.to(self._device, copy=is_view)
 
     def _answer(self, reference: torch.Tensor) -> Answer:
         tolerance = self._op.tolerance(self._problem)
@@ -122,47 +115,6 @@ class Workbench:
 
     def _bad_op(self, fault: str) -> KernelFailure:
         return KernelFailure(Status.ERROR, f"{type(self._op).__name__}.{fault}")
-
-
-def workbench_for(problem: Problem, session: Session) -> Workbench:
-    """One large problem and a few small ones are kept, so that a control run evicts nothing costly."""
-    kept: dict[Problem, Workbench] = session.kept.setdefault("workbenches", {})
-    if problem in kept and not kept[problem].is_suspect:
-        kept[problem] = kept.pop(problem)
-        return kept[problem]
-    if reason := _unsupported_reason(session.op, problem):
-        raise KernelFailure(Status.UNSUPPORTED, reason)
-    footprint_bytes = _footprint_bytes(session.op, problem)
-    is_small = footprint_bytes <= _SMALL_FOOTPRINT_BYTES
-    kept.pop(problem, None)
-    alike = [other for other in kept if kept[other].is_small == is_small]
-    for other in alike[: 1 - _NUM_SMALL_KEPT] if is_small else alike:
-        del kept[other]
-    device = torch_device(session.device)
-    with session.untimed():
-        if not is_small:
-            require_memory(footprint_bytes, device)
-        kept[problem] = Workbench(session.op, problem, device)
-    return kept[problem]
-
-
-def _unsupported_reason(op: Op, problem: Problem) -> str | None:
-    # A flag that is off, such as bias=False, asks for nothing.
-    asked = {name: value for name, value in problem.variant.items() if value}
-    if asked:
-        implemented = [other.variant for other in op.variants(replace(problem, variant={}))]
-        if not any(asked.items() <= variant.items() for variant in implemented):
-            variant_text = ", ".join(f"{name}={value}" for name, value in sorted(asked.items()))
-            return f"the {op.name} op does not implement {variant_text}"
-    if isinstance(op, BuiltInOp):
-        return op.unsupported_reason(problem)
-    return None if problem.dtype_out in TORCH_DTYPES else f"torch has no dtype {problem.dtype_out}"
-
-
-def _footprint_bytes(op: Op, problem: Problem) -> float:
-    """An op that does not say what it moves counts as just too large to keep several of."""
-    _, bytes_moved = op.cost(problem)
-    return _FOOTPRINT_PER_BYTE_MOVED * (bytes_moved or _SMALL_FOOTPRINT_BYTES)
 
 
 def _output_dtype(problem: Problem, reference: torch.Tensor) -> torch.dtype:

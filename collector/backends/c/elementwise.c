@@ -1,7 +1,7 @@
 // Elementwise kernels, in blocks of BLOCK_SIZE elements. Build with one define from each group:
 //   ADD, WHERE or LERP;  FP32, FP16 or BF16;  DIRECT (an element a step) or EXPLICIT_PARALLEL (a vector a step).
 #include <stdint.h>
-#ifdef __F16C__
+#if defined(FP16) && defined(__F16C__)
 #include <immintrin.h>
 #endif
 

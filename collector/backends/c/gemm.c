@@ -21,7 +21,11 @@ typedef int32_t quad_indices __attribute__((vector_size(16)));
 
 #ifdef __clang__
 #define SHUFFLE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
+// Or clang splits 512-bit vectors in two, and the tile no longer fits the registers.
+#define KEEP_TILE_IN_REGISTERS __attribute__((noinline, min_vector_width(32 * LANES)))
 #else
+// Or gcc moves all of a step's loads to its start, and spills the tile to make room for them.
+#define KEEP_TILE_IN_REGISTERS __attribute__((noinline, optimize("no-schedule-insns", "no-tree-ter")))
 #define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (quad_indices){__VA_ARGS__})
 #endif
 
@@ -84,17 +88,16 @@ INLINE void pack_block(float *panels, int width, const struct operand *operand, 
                    least(width, lines - i), depth, operand->line_stride, operand->k_stride);
 }
 
-// Not inlined, so that the tile has the registers to itself.
-static __attribute__((noinline)) void multiply_tile(float *restrict out, int64_t out_stride,
-                                                    const float *restrict a, const float *restrict b,
-                                                    int64_t depth, int is_adding) {
+KEEP_TILE_IN_REGISTERS
+static void multiply_tile(float *restrict out, int64_t out_stride, const float *restrict a,
+                          const float *restrict b, int64_t depth, int is_adding) {
     vec sums[MR][NV];
     UNROLLED for (int i = 0; i < MR; i++) {
         __builtin_prefetch(out + i * out_stride, 1);
         __builtin_prefetch(out + i * out_stride + NR - 1, 1);
         UNROLLED for (int j = 0; j < NV; j++) sums[i][j] = (vec){0};
     }
-    _Pragma("GCC unroll 2") for (int64_t p = 0; p < depth; p++, a += MR, b += NR) {
+    for (int64_t p = 0; p < depth; p++, a += MR, b += NR) {
         UNROLLED for (int i = 0; i < MR; i++) {
             UNROLLED for (int j = 0; j < NV; j++) sums[i][j] += a[i] * ((const vec *)b)[j];
         }

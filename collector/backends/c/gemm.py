@@ -15,7 +15,7 @@ from kerneloracle.schema.records import Device, Problem
 
 # The register tile: (rows, vectors). Counting vectors, not floats, makes one list fit every vector width.
 # The last three need the 32 registers of AVX-512 or NEON.
-TILES = ((1, 8), (2, 4), (4, 2), (4, 3), (6, 2), (6, 4), (8, 3), (12, 2))
+TILES = ((1, 8), (2, 4), (3, 4), (4, 3), (6, 2), (6, 4), (8, 3), (12, 2))
 # Cache blocks: (mc, nc, kc). Every tile's height divides mc, and its width nc.
 BLOCKS = ((48, 384, 128), (96, 768, 256), (192, 1536, 512))
 
