@@ -5,5 +5,12 @@ class OracleError(Exception):
     """The work could not be done. Commands print the text and exit with 1."""
 
 
+class Interrupted(OracleError):
+    """The user stopped a measurement, so no further one should start."""
+
+    def __init__(self) -> None:
+        super().__init__("Interrupted. What was measured is stored: repeat the command to resume.")
+
+
 class UsageError(OracleError):
     """The request itself is wrong. Commands print the text and exit with 2."""

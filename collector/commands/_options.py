@@ -17,6 +17,7 @@ from kerneloracle.schema.ops import canonical_op
 
 if TYPE_CHECKING:
     from kerneloracle.collector.backends.registry import BackendSpec
+    from kerneloracle.collector.sweep.request import Placement
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -114,6 +115,16 @@ def backend_flags(spec: BackendSpec) -> list[str]:
     for flag, name in (("--space", "space_path"), ("--bin-dir", "bin_dir"), ("--aiter-dir", "aiter_dir")):
         flags.append((flag, spec.options.get(name)))
     return [word for flag, value in flags if value for word in (flag, str(value))]
+
+
+def reproduction_flags(
+    spec: BackendSpec, placement: Placement, cache: str | None, stack_label: str, timeout_s: float
+) -> list[str]:
+    """The flags of `collector sweep` that set up a run's kernels again, for `collector status`."""
+    flags = backend_flags(spec)
+    for flag, value in (("--address", placement.address), ("--cache", cache), ("--stack", stack_label)):
+        flags += [flag, value] if value else []
+    return [*flags, "--timeout", f"{timeout_s:g}", *([] if placement.address else ["--executor", "local"])]
 
 
 def _read_json(path: Path) -> Any:

@@ -32,12 +32,13 @@ _MAX_PROBLEMS_NAMED = 20
 class TerminalProgress(SweepObserver):
     """A bar on a terminal, and a line now and then in a log. Inside it, SIGTERM acts like Ctrl-C."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit: str = "pair") -> None:
+        self._unit = unit
         columns = (
             TextColumn("Measuring"),
             BarColumn(),
             MofNCompleteColumn(),
-            TextColumn("pairs"),
+            TextColumn(f"{unit}s"),
             TimeElapsedColumn(),
         )
         self._bar = Progress(
@@ -78,11 +79,11 @@ class TerminalProgress(SweepObserver):
         now = time.monotonic()
         if self._started is None:
             self._started = self._last_logged = now
-            note(f"Measuring {plural(planned_pairs, 'pair')}.")
+            note(f"Measuring {plural(planned_pairs, self._unit)}.")
         elif done_pairs and now - self._last_logged > _LOG_INTERVAL_S:
             self._last_logged = now
             left_s = (now - self._started) * (planned_pairs / done_pairs - 1)
-            note(f"{done_pairs:,} of {planned_pairs:,} pairs, ETA {timedelta(seconds=round(left_s))}")
+            note(f"{done_pairs:,} of {planned_pairs:,} {self._unit}s, ETA {timedelta(seconds=round(left_s))}")
 
 
 def print_plans(plans: Sequence[Plan], output_format: str) -> None:

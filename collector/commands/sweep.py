@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from kerneloracle.collector.commands._options import (
-    backend_flags,
     backend_options,
     placement_options,
+    reproduction_flags,
     timeout_option,
 )
 from kerneloracle.schema.commands.group import command_line
@@ -105,10 +105,7 @@ def command(
             "A replay takes its shapes and kernels from its files. Drop --shapes, --backend and --kernels."
         )
     choice = _sweeping.StrategyChoice(strategy, budget, seed)
-    flags = backend_flags(backends)
-    for flag, value in (("--address", placement.address), ("--cache", cache), ("--stack", stack_label)):
-        flags += [flag, value] if value else []
-    flags += ["--timeout", f"{timeout_s:g}", *([] if placement.address else ["--executor", "local"])]
+    flags = reproduction_flags(backends, placement, cache, stack_label, timeout_s)
     workload = ShapeWorkload(shapes, dtypes, layouts)
     request = SweepRequest(
         backends, workload, choice.exhaustive, placement, cache, timeout_s, stack_label, command_line(), flags

@@ -22,7 +22,7 @@ from kerneloracle.collector.sweep.request import SweepObserver, SweepReport, Swe
 from kerneloracle.collector.sweep.resume import load_history, register_plan
 from kerneloracle.collector.sweep.writer import Writer
 from kerneloracle.schema.database import Database
-from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.errors import Interrupted, OracleError
 from kerneloracle.schema.records import Environment, Origin, Problem
 from kerneloracle.schema.store import runs
 
@@ -92,9 +92,7 @@ class Sweep(SweepObserver):
             state = runs.FAILED if any(plan.unfinished for plan in plans) else runs.FINISHED
         except (KeyboardInterrupt, SystemExit):
             state = runs.INTERRUPTED
-            raise OracleError(
-                "Interrupted. What was measured is stored: repeat the command to resume."
-            ) from None
+            raise Interrupted from None
         finally:
             self._close(state, pool)
         return report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,16 @@ from kerneloracle.schema.records import Origin
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 DIMENSION = click.IntRange(1, MAX_DIMENSION)
+
+
+class _Percent(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value.removesuffix("%") if isinstance(value, str) else value, param, ctx)
+        # NaN is in every range, and would pass every gate.
+        return self.fail("give a number.", param, ctx) if math.isnan(number) else number
+
+
+PERCENT = _Percent(0, 100)
 
 db_option = click.option(
     "--db",
