@@ -10,6 +10,7 @@ from sqlalchemy import Boolean, ColumnElement, FromClause, TableClause, column, 
 from kerneloracle.schema.dtypes import dtypes_matching
 from kerneloracle.schema.hardware import canonical_arch
 from kerneloracle.schema.ops import canonical_op
+from kerneloracle.schema.records import Environment
 
 _SHARED = """environment_id arch num_cus product stack timing origin problem_id op dtype dtype_b dtype_out layout
 variant batch m n k dims kernel_id family kernel_name params latency_us spread_pct tflops bandwidth_gb_s
@@ -45,6 +46,18 @@ class Filters:
     m: int | None = None
     n: int | None = None
     k: int | None = None
+
+    @classmethod
+    def of(cls, environment: Environment) -> Filters:
+        device = environment.device
+        return cls(
+            device.arch,
+            device.num_cus,
+            device.product,
+            environment.stack,
+            environment.timing,
+            environment.origin,
+        )
 
     def given(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
