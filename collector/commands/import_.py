@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +64,9 @@ def command(
     from kerneloracle.schema.formats.results import read_results
     from kerneloracle.schema.importing import import_files
 
+    # Nearly everything that an import builds lives to its end, so looking for garbage only costs time.
+    gc.disable()
+    click.get_current_context().call_on_close(gc.enable)
     results = read_results(paths, Assumed(arch, num_cus, stack, err_ratio), keep_going=check)
     for message in results.notes(None) if check else results.notes():
         note(message)

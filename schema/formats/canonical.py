@@ -15,7 +15,7 @@ from kerneloracle.schema.errors import OracleError
 from kerneloracle.schema.formats import ck_results
 from kerneloracle.schema.formats.ck_names import CK_FAMILY, parse_ck_name
 from kerneloracle.schema.formats.reading import cells
-from kerneloracle.schema.formats.reading.attempts import Attempts, kernels_per_contest
+from kerneloracle.schema.formats.reading.attempts import Attempts, contests, kernels_per_contest
 from kerneloracle.schema.formats.reading.devices import Assumed, Environments
 from kerneloracle.schema.formats.reading.notes import Note
 from kerneloracle.schema.formats.reading.table import Column, Table, column_key
@@ -165,16 +165,19 @@ def _kernels(table: Table) -> tuple[np.ndarray, list[Kernel]]:
 
     def build(record: dict[str, Any]) -> Kernel:
         own = {name: record.pop(name) for name in described}
-        params = {name: value for name, value in record.items() if value is not None}
-        return _kernel(own, params)
+        if None in record.values():
+            record = {name: value for name, value in record.items() if value is not None}
+        return _kernel(own, record)
 
     return table.distinct((*described, *parameters), build)
 
 
 def _kernel(own: Mapping[str, Any], params: dict[str, Any]) -> Kernel:
     name = cells.text(own["kernel_name"], "kernel_name")
-    if len(own) == 1 and name.startswith("gemm_") and parse_ck_name(name):
+    if len(own) == 1 and parse_ck_name(name):
         return _ck_kernel(name, params)
+    if len(own) == 1:
+        return Kernel(DEFAULT_FAMILY, name, params, is_baseline=is_vendor_kernel(name))
     requirements = cells.json_object(own.get("requirements"), "requirements")
     if requirements:
         try:
@@ -228,8 +231,9 @@ def _outcomes(table: Table) -> Columns:
         outcomes["spread_pct"] = np.where(np.isfinite(spread_pct), np.abs(spread_pct), np.nan)
     if "error" in table:
         outcomes["error"] = table.parsed("error", lambda cell: cells.text(cell, "error", "") or None)
-    unknown = table.parsed("status", _unknown_status)
-    if (is_unknown := unknown.astype(bool)).any():
+    if any(map(_unknown_status, table.column("status").cells)):
+        unknown = table.parsed("status", _unknown_status)
+        is_unknown = unknown.astype(bool)
         outcomes.setdefault("error", unknown)[is_unknown] = unknown[is_unknown]
     return outcomes
 
@@ -255,8 +259,8 @@ def _lists_only_winners(rows: Columns, num_problems: int, num_kernels: int) -> b
 def _with_final_round(rows: Columns, is_passed_over: np.ndarray) -> Columns:
     """A kernel that a sweep left out of its finals must not win on a lucky first timing here either, so its
     rivals are stored after it, as a final round."""
-    contests = rows["environment"] << 32 | rows["problem"]
-    is_final = np.isin(contests, contests[is_passed_over]) & ~is_passed_over
+    _, contest_of_row = contests(rows)
+    is_final = np.isin(contest_of_row, contest_of_row[is_passed_over]) & ~is_passed_over
     rows = rows | {
         "final_round": is_final.astype(np.int64),
         "purpose": np.where(is_final, "final", "search").astype(object),

@@ -25,7 +25,7 @@ from kerneloracle.schema.formats.reading.source import (
     open_source,
 )
 from kerneloracle.schema.formats.reading.table import Table
-from kerneloracle.schema.records import digest
+from kerneloracle.schema.records import Kernel, digest
 from kerneloracle.schema.store.columns import Columns, num_rows, take
 from kerneloracle.schema.timings import Timings
 
@@ -74,9 +74,10 @@ def read_results(
 ) -> Results:
     """`paths` are files, gzipped or not, and folders, in which other kinds of file are passed over."""
     results = Results([], [], [])
+    seen: dict[str, Kernel] = {}
     for path, is_named in expand_folders(paths):
         try:
-            results.files.append(read_result_file(path, assumed or Assumed()))
+            results.files.append(read_result_file(path, assumed or Assumed(), seen))
         except OracleError as error:
             if isinstance(error, UnrecognisedFileError) and not is_named:
                 results.skipped.append(f"Skipped: {error}")
@@ -89,9 +90,12 @@ def read_results(
     return results
 
 
-def read_result_file(path: Path, assumed: Assumed) -> ResultFile:
+def read_result_file(path: Path, assumed: Assumed, seen: dict[str, Kernel] | None = None) -> ResultFile:
+    """`seen` holds the kernels of earlier files by name. Sharing one spares a second digest."""
     source = open_source(path)
     attempts = _read(source, assumed)
+    if seen is not None:
+        attempts.kernels = [_shared(kernel, seen) for kernel in attempts.kernels]
     audit(attempts)
     rows = attempts.rows
     if not num_rows(rows):
@@ -109,6 +113,11 @@ def read_result_file(path: Path, assumed: Assumed) -> ResultFile:
         attempts.notes,
         attempts.line_word or source.line_word,
     )
+
+
+def _shared(kernel: Kernel, seen: dict[str, Kernel]) -> Kernel:
+    earlier = seen.setdefault(kernel.name, kernel)
+    return earlier if (earlier.family, earlier.params) == (kernel.family, kernel.params) else kernel
 
 
 def _read(source: Source, assumed: Assumed) -> Attempts:

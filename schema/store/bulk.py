@@ -41,13 +41,20 @@ def _is_unset(table: Table, name: str, values: np.ndarray) -> bool:
 
 
 def _insert_sqlite(cursor: Any, table: str, columns: Columns) -> None:
+    # Binding is most of the cost, so an id that all rows share stands in the statement.
+    shared = {
+        name: str(values[0])
+        for name, values in list(columns.items())[:-1]
+        if len(values) > _VALUES_PER_STATEMENT and values.dtype.kind == "i" and (values == values[0]).all()
+    }
+    columns = {name: values for name, values in columns.items() if name not in shared}
     length, width = num_rows(columns), len(columns)
     flat: list[Any] = [None] * (length * width)
     for position, values in enumerate(columns.values()):
         # SQLite stores NaN as NULL, and binds an int faster than a bool.
         flat[position::width] = (values.astype(np.int8) if values.dtype.kind == "b" else values).tolist()
-    head = f"INSERT INTO {table} ({', '.join(columns)}) VALUES "
-    row = f"({','.join('?' * width)})"
+    head = f"INSERT INTO {table} ({', '.join([*shared, *columns])}) VALUES "
+    row = f"({','.join([*shared.values(), *'?' * width])})"
     step = _VALUES_PER_STATEMENT // width * width
     end = len(flat) // step * step
     if end:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kerneloracle.schema.formats.reading.notes import Note
+from kerneloracle.schema.formats.reading.table import distinct_keys
 from kerneloracle.schema.ops import Cost
 from kerneloracle.schema.records import Environment, Kernel, Problem, Status
 from kerneloracle.schema.store.columns import Columns
@@ -62,9 +63,13 @@ class AttemptLog:
         return Attempts(format_name, environments, problems, kernels, rows, self.notes)
 
 
+def contests(rows: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each (environment, problem), and each row's index among those."""
+    return distinct_keys(rows["environment"] * (1 + rows["problem"].max(initial=0)) + rows["problem"])
+
+
 def kernels_per_contest(rows: Columns) -> tuple[np.ndarray, np.ndarray]:
     """How many distinct kernels each (environment, problem) has, and the contest of each row."""
-    codes = rows["environment"].astype(np.int64) << 32 | rows["problem"]
-    _, contest_of_row = np.unique(codes, return_inverse=True)
-    pairs = np.unique(contest_of_row << 32 | rows["kernel"])
-    return np.bincount(pairs >> 32), contest_of_row
+    _, contest_of_row = contests(rows)
+    first_rows, _ = distinct_keys(contest_of_row << 32 | rows["kernel"])
+    return np.bincount(contest_of_row[first_rows]), contest_of_row

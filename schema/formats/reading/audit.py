@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from kerneloracle.schema.formats.reading.attempts import Attempts, kernels_per_contest
+from kerneloracle.schema.formats.reading.attempts import Attempts, contests, kernels_per_contest
 from kerneloracle.schema.formats.reading.notes import Note
 from kerneloracle.schema.hardware import roofline_us
 from kerneloracle.schema.records import Status
@@ -57,10 +57,12 @@ def _without_repeats(records: Sequence[Record], indexes: np.ndarray) -> tuple[li
 
 def _is_beyond_roofline(attempts: Attempts) -> np.ndarray:
     rows = attempts.rows
-    contests, contest_of_row = np.unique(rows["environment"] << 32 | rows["problem"], return_inverse=True)
+    first_rows, contest_of_row = contests(rows)
     bounds_us = [
-        roofline_us(attempts.environments[code >> 32].device, attempts.problems[code & 0xFFFFFFFF]) or 0.0
-        for code in contests.tolist()
+        roofline_us(attempts.environments[environment].device, attempts.problems[problem]) or 0.0
+        for environment, problem in zip(
+            rows["environment"][first_rows], rows["problem"][first_rows], strict=True
+        )
     ]
     return rows["latency_us"] < np.array(bounds_us)[contest_of_row]
 

@@ -20,7 +20,7 @@ _SCIENTIFIC = re.compile(r"[0-9]+(?:\.[0-9]+)?[eE]\+?[0-9]{1,2}")
 _DECIMAL = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?')
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def shown(cell: object) -> str:
@@ -42,7 +42,7 @@ def text(cell: object, name: str, default: str | None = None) -> str:
         return default
     if not value:
         raise ValueError(f"{name} is empty")
-    if not value.isprintable() and _UNSTORABLE.search(value):
+    if "\0" in value or (not value.isascii() and _SURROGATE.search(value)):
         raise ValueError(f"{name} holds a character that is not text")
     return value
 

@@ -70,7 +70,7 @@ class Table:
         columns = [self.column(name) for name in names]
         group_of_row, first_rows = _group_rows(columns, len(self))
         values = [
-            [column.cells[index] for index in column.cell_of_row[first_rows].tolist()] for column in columns
+            list(map(column.cells.__getitem__, column.cell_of_row[first_rows].tolist())) for column in columns
         ]
         built: list[Built] = []
         try:
@@ -102,13 +102,22 @@ class Table:
         return [dict(records[group]) for group in group_of_row.tolist()]
 
 
+def distinct_keys(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each distinct key, and each row's index among those. Small keys need no sort."""
+    if not len(keys) or keys.max() > 4 * len(keys):
+        return np.unique(keys, return_index=True, return_inverse=True)[1:]
+    first_rows = np.full(keys.max() + 1, len(keys))
+    np.minimum.at(first_rows, keys, np.arange(len(keys)))
+    is_used = first_rows < len(keys)
+    return first_rows[is_used], (np.cumsum(is_used) - 1)[keys]
+
+
 def _group_rows(columns: Sequence[Column], length: int) -> tuple[np.ndarray, np.ndarray]:
     group_of_row, first_rows = np.zeros(length, np.int64), np.zeros(min(length, 1), np.int64)
     for _, column_cells, cell_of_row in columns:
         # Most columns follow from earlier ones, as parameters do from a kernel's name, and split nothing.
         if len(column_cells) == 1 or np.array_equal(cell_of_row[first_rows][group_of_row], cell_of_row):
             continue
-        keys = group_of_row * len(column_cells) + cell_of_row
-        _, first_rows, group_of_row = np.unique(keys, return_index=True, return_inverse=True)
+        first_rows, group_of_row = distinct_keys(group_of_row * len(column_cells) + cell_of_row)
     order = np.argsort(first_rows)
     return np.argsort(order)[group_of_row], first_rows[order]
