@@ -39,14 +39,6 @@ def triton_binaries(built: object) -> list[Any]:
     return [value for value in values if hasattr(value, "asm") and hasattr(value, "metadata")]
 
 
-class OverLimit(KernelFailure):
-    """A binary that was built, and cannot be loaded."""
-
-    def __init__(self, message: str, binary: Any) -> None:
-        super().__init__(Status.UNSUPPORTED, message)
-        self.binary = binary
-
-
 def _check_limits(binary: Any, device: Device) -> None:
     threads = binary.metadata.num_warps * chips.warp_size(device)
     demands = [
@@ -55,7 +47,8 @@ def _check_limits(binary: Any, device: Device) -> None:
     ]
     for needed, limit, resource in demands:
         if limit is not None and needed > limit:
-            raise OverLimit(f"needs {needed:,} {resource} a block; {device.arch} has {limit:,}", binary)
+            message = f"needs {needed:,} {resource} a block; {device.arch} has {limit:,}"
+            raise KernelFailure(Status.UNSUPPORTED, message)
 
 
 class _TargetOnlyDriver:
