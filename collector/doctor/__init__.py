@@ -1,0 +1,1 @@
+"""Checking that a machine or a cluster is ready to sweep. Every problem comes with its fix."""
