@@ -40,6 +40,10 @@ class StrategyChoice:
     def __post_init__(self) -> None:
         if self.budget is not None and self.name != "guided":
             raise UsageError("--budget limits a guided sweep. Add --strategy guided, or drop it.")
+        if self.budget is not None:
+            from kerneloracle.collector.strategies.guided.budget import parse_budget
+
+            parse_budget(self.budget)  # a mistake shows before any file is read or written
 
     def exhaustive(self, plan: Plan) -> Strategy:
         return Exhaustive(plan, self.seed)
