@@ -13,7 +13,7 @@ from kerneloracle.analysis.oracle import is_replaced, nothing_found
 from kerneloracle.schema import tables, views
 from kerneloracle.schema.database import Database
 from kerneloracle.schema.errors import UsageError
-from kerneloracle.schema.records import Problem, Purpose, Status
+from kerneloracle.schema.records import Device, Problem, Purpose, Status
 from kerneloracle.schema.views import Filters
 
 Row = dict[str, Any]
@@ -50,8 +50,8 @@ def find_contest(database: Database, filters: Filters, problem_id: int | None = 
     contests = list({tuple(row[name] for name in _CONTEST[1:]): row for row in contests}.values())
     if len(contests) > 1:
         choices = [
-            f"  --problem-id {row['problem_id']}  {Problem.from_row(row)}  ({row['arch']}, {row['num_cus']} CUs, "
-            f"{row['timing']}, {row['origin']})"
+            f"  --problem-id {row['problem_id']}  {Problem.from_row(row)}  on "
+            f"{Device(row['arch'], row['num_cus'], row['product'] or '')}, {row['timing']}, {row['origin']}"
             for row in contests[:_MAX_CHOICES]
         ]
         advice = "Narrow it with --m, --n, --k, --dtype, --arch, --origin and so on, or with:"

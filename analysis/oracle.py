@@ -39,14 +39,14 @@ def winners(database: Database, filters: Filters) -> list[dict[str, Any]]:
 
 
 def top_kernels(database: Database, filters: Filters, count: int) -> list[dict[str, Any]]:
-    """Rows of `results` with their `rank`. The winner is first, even where another's first timing was lower."""
+    """Rows of `results` with their `rank`. The winner is first, even if another's first timing was lower."""
     best, results = views.oracle_best, views.results
     contest = results.c.environment_id, results.c.problem_id
     place = (results.c.kernel_id != best.c.kernel_id, results.c.latency_us, results.c.kernel_id)
     ranked = (
         select(
             results,
-            func.row_number().over(contest, place).label("rank"),
+            func.row_number().over(partition_by=contest, order_by=place).label("rank"),
             (100 * (results.c.latency_us / best.c.latency_us - 1)).label("slower_pct"),
             *best.c["coverage_pct", "is_winner_only", "is_stale"],
         )

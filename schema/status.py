@@ -72,7 +72,7 @@ def coverage(connection: Connection, filters: Filters) -> list[Row]:
 
 
 def failures_by_cause(connection: Connection, filters: Filters) -> list[Row]:
-    """Most frequent first, each with the ids of one example. Messages that differ only in numbers are one cause."""
+    """Most frequent first, each with the ids of an example. Messages that differ in numbers are one cause."""
     failures = views.failures
     example = func.min(cast(failures.c.problem_id, BigInteger) * 2**31 + failures.c.kernel_id)
     groups = failures.c["status", "error", "environment_id"]

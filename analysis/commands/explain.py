@@ -57,7 +57,7 @@ def _print_heading(evidence: Evidence) -> None:
             else f"{winner['coverage_pct']:.3g}% of the space"
         )
         facts |= {
-            "Winner": f"{winner['kernel_name']}: {winner['latency_us']:.4g} us{rate}",
+            "Winner": f"{winner['kernel_name']}: {winner['latency_us']:,.2f} us{rate}",
             "Margin": f"{winner['margin_pct']:.1f}% over {winner['runner_up']}{tie}"
             if winner["runner_up"]
             else "no rival",

@@ -89,10 +89,6 @@ def _print_status(status: dict[str, Any]) -> None:
         if example["reproduce"]:
             say(f"{'':10}{example['reproduce']}")
     if len(status["failures"]) > _MAX_CAUSES:
-        say(
-            f"And {len(status['failures']) - _MAX_CAUSES} rarer causes. List all with: collector status --failures"
-        )
+        say(f"And {len(status['failures']) - _MAX_CAUSES} rarer causes: collector status --failures")
     if status["flaky"]:
-        say(
-            f"Flaky results: {status['flaky']:,}. List them with: analysis query 'SELECT * FROM results WHERE is_flaky'"
-        )
+        say(f"Flaky results: {status['flaky']:,}. See the is_flaky column of the results view.")

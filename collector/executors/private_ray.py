@@ -18,6 +18,8 @@ def isolate_ray() -> None:
     os.environ["RAY_USAGE_STATS_REPORT_URL"] = ""
     # Otherwise Ray connects to a public DNS server to learn this node's address, and listens on that.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    # Ray lowers its workers' priority, which would let any other process disturb their timings.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     # Ray would keep its token in the private home, which the driver leaves again.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 

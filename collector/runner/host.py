@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kerneloracle.collector.backends.base import COLD, WARM
-from kerneloracle.collector.backends.registry import load_toolbox
+from kerneloracle.collector.backends.registry import load_op, load_toolbox
 from kerneloracle.collector.runner import probe
 from kerneloracle.collector.runner.heartbeat import Heartbeat, WatchedSession
 from kerneloracle.collector.runner.measuring import Measurer, failure_from
@@ -24,6 +24,7 @@ class KernelHost:
         self._heartbeat = heartbeat
 
     def open_device(self, setup: WorkerSetup, is_gpu: bool) -> WorkerInfo:
+        load_op(setup.backends)  # a user's file may set variables that the runtime reads as it starts
         card = probe.probe_gpu() if is_gpu else probe.probe_cpu()
         self.load(setup, card.device)
         probe.check_device(card.device)

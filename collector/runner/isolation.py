@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+import psutil
+
 from kerneloracle.collector.runner.child import Child, Zygote
 from kerneloracle.collector.runner.messages import Attempt, Failure, Job, Seat, WorkerInfo, WorkerSetup
 from kerneloracle.schema.errors import OracleError
@@ -22,12 +24,19 @@ def failed_attempt(kernel: int, failure: Failure, *, is_void: bool = False) -> A
     )
 
 
+def _may_be_poisoned(answer: object) -> bool:
+    """After an error a GPU context may stay unusable, and after a stray write so may the heap."""
+    return isinstance(answer, Failure) and (answer.status in _MAX_ATTEMPTS or answer.is_damage)
+
+
 class Isolator:
     def __init__(self, zygote: Zygote, setup: WorkerSetup, seat: Seat, cores: Collection[int]) -> None:
         self._zygote, self._setup, self._seat, self._cores = zygote, setup, seat, cores
         self._child: Child | None = None
-        # What the child held after its first job; None until then.
-        self._settled_bytes: int | None = None
+        # The problem of the child's last job; None while it is fresh.
+        self._last_problem: Problem | None = None
+        self._leaked_bytes = 0
+        self._memory_share_bytes = psutil.virtual_memory().total // (2 * seat.workers_on_node)
         self._is_closed = False
         self.info: WorkerInfo | None = None
 
@@ -41,7 +50,7 @@ class Isolator:
             self._child = Child(
                 self._zygote, environ={}, cores=self._cores, shows_output=self._seat.shows_kernel_output
             )
-            self._settled_bytes = None
+            self._last_problem, self._leaked_bytes = None, 0
             info = self._child.call("open_device", self._setup, self._seat.is_gpu)
             if not isinstance(info, Failure):
                 break
@@ -61,12 +70,13 @@ class Isolator:
         failures: Counter[int] = Counter()
         while True:
             child = self.child()
-            is_fresh = self._settled_bytes is None
+            is_fresh, held_bytes = self._last_problem is None, child.resident_bytes
             chosen = [kernels[index] for index in remaining]
             answer = child.call(
                 "measure", job.purpose, problem, chosen, job.best_us, timeout_s=self._setup.timeout_s
             )
-            self._recycle_if_spent(child, answer)
+            if self._is_leaking(problem, held_bytes, child.resident_bytes) or _may_be_poisoned(answer):
+                child.close()
             if not isinstance(answer, Failure):
                 return attempts + [attempt._replace(kernel=remaining[attempt.kernel]) for attempt in answer]
             if not remaining:  # the built-in health check
@@ -95,13 +105,13 @@ class Isolator:
         attempts = [self.run(single, problem, kernels)[-1] for single in alone]
         return [attempt for attempt in attempts if attempt.status != Status.OK]
 
-    def _recycle_if_spent(self, child: Child, answer: object) -> None:
-        """After an error a GPU context may stay poisoned, and after a stray write so may the heap."""
-        if self._settled_bytes is None:
-            self._settled_bytes = child.resident_bytes
-        is_poisoned = isinstance(answer, Failure) and (answer.status in _MAX_ATTEMPTS or answer.is_damage)
-        if is_poisoned or child.resident_bytes > self._settled_bytes + _LEAK_LIMIT_BYTES:
-            child.close()
+    def _is_leaking(self, problem: Problem, before_bytes: int, after_bytes: int) -> bool:
+        """Memory that comes with a new problem is its inputs, and is only held to the worker's share."""
+        last_problem, self._last_problem = self._last_problem, problem
+        if problem is not last_problem:
+            return last_problem is not None and min(before_bytes, after_bytes) > self._memory_share_bytes
+        self._leaked_bytes = max(0, self._leaked_bytes + after_bytes - before_bytes)
+        return self._leaked_bytes > _LEAK_LIMIT_BYTES
 
     def kill(self) -> None:
         """Safe from any thread."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 
 import numpy as np
 
 from kerneloracle.collector.runner.messages import Job, Outcome
 from kerneloracle.schema.records import Purpose, Status
 
-DRIFT_FLAG_PCT = 10.0
+DRIFT_FLAG_PCT = 5.0
 # Readings come thick at first, when a card is warming up, and then take this share of its time.
 _FIRST_SPACING, _LAST_SPACING = 2, 40
 # Smaller changes are the control's own noise.
@@ -22,14 +23,14 @@ class ControlSeries:
     def __init__(self, job: Job, outcome: Outcome) -> None:
         self.job = job._replace(purpose=Purpose.CONTROL, best_us=math.inf)
         self.readings_us = [outcome.attempts[-1].latency_us]
-        self._cost_s = 0.0
+        self._costs_s: deque[float] = deque([0.0], 3)
         self._spacing = _FIRST_SPACING
         self._queued_s = 0.0
 
     def is_due_after(self, job_cost_s: float) -> bool:
         """Call for each job that is queued; True means that the control should follow it."""
         self._queued_s += job_cost_s
-        if self._queued_s < self._spacing * max(self._cost_s, job_cost_s):
+        if self._queued_s < self._spacing * max(min(self._costs_s), job_cost_s):
             return False
         self._queued_s, self._spacing = 0.0, min(_LAST_SPACING, 2 * self._spacing)
         return True
@@ -37,7 +38,7 @@ class ControlSeries:
     def read(self, outcome: Outcome) -> None:
         if outcome.attempts[-1].status == Status.OK:
             self.readings_us.append(outcome.attempts[-1].latency_us)
-            self._cost_s = outcome.cost_s
+            self._costs_s.append(outcome.cost_s)
 
     def slowdown(self, num_readings: int) -> float:
         """How much slower than now the card may have been, just after that many readings."""

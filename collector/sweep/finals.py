@@ -10,10 +10,10 @@ import numpy as np
 from kerneloracle.collector.runner.messages import Attempt
 from kerneloracle.schema.records import Status
 
-MAX_ROUNDS = 4
+MAX_ROUNDS = 6
 _SURE_FINALISTS, _MAX_FINALISTS = 3, 6
 _CLOSE_RATIO = 1.10
-_MAX_CHALLENGERS = 8
+_MAX_CHALLENGERS, _CROWD = 8, 24
 
 
 class Finals:
@@ -44,11 +44,11 @@ class Finals:
         if not timed:  # every entrant is out for good, so this cannot go on for ever
             return tuple(_fastest(self._hopes_us, _SURE_FINALISTS))
         winner = timed[0]
-        challengers = _fastest(self._hopes_us, _MAX_CHALLENGERS + 1, np.float32(winner.latency_us))
+        challengers = _fastest(self._hopes_us, _CROWD, np.float32(winner.latency_us))
         if not challengers or self._num_rounds == MAX_ROUNDS:
             return ()
         lead_pct = 100 * (winner.latency_us / self._hopes_us[challengers[0]] - 1)
-        if len(challengers) > _MAX_CHALLENGERS and lead_pct <= 2 * winner.spread_pct:
+        if len(challengers) == _CROWD and lead_pct <= 2 * winner.spread_pct:
             return ()  # a crowd within the noise: timing them all would only find the luckiest
         self._num_rounds += 1
         leaders = [attempt.kernel for attempt in timed[:2]]

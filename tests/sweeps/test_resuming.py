@@ -1,0 +1,123 @@
+"""Sweeps that are cut short, repeated or run side by side, as real processes."""
+
+import resource
+import signal
+from collections import Counter
+from contextlib import ExitStack, suppress
+
+import pytest
+from sqlalchemy import func, select
+
+from kerneloracle.schema import tables, views
+from kerneloracle.schema.database import open_database
+from kerneloracle.schema.errors import OracleError
+from tests.support.commands import Started, wait_until
+from tests.support.postgres import PostgresServer
+from tests.support.stand_ins import StandIns
+
+LOCAL = ["--executor", "local", "--workers", "1"]
+
+
+def searches(db):
+    """How often each pair has been stored."""
+    measurements = tables.measurements
+    pair = measurements.c["environment_id", "problem_id", "kernel_id"]
+    query = (
+        select(func.count())
+        .where(measurements.c.purpose == "search", ~measurements.c.is_void)
+        .group_by(*pair)
+    )
+    with suppress(OracleError), open_database(db) as database:
+        return [row["count_1"] for row in database.rows(query)]
+    return []
+
+
+def rows(db, view):
+    with open_database(db) as database:
+        return database.rows(select(view))
+
+
+def test_a_killed_or_interrupted_driver_resumes_without_duplicates(tmp_path):
+    stand_ins = StandIns(tmp_path, kernels=50, sleep_s=0.01)
+    command = ["collector", "sweep", *stand_ins.flags(8), *LOCAL, "--db", "x.db"]
+    for stored, stop, code in ((60, signal.SIGKILL, -9), (180, signal.SIGINT, 1)):
+        with Started(*command, environ=stand_ins.environ) as run:
+            run.wait_until(lambda stored=stored: len(searches("x.db")) >= stored)
+            run.process.send_signal(stop)
+            output = run.finish(expect=code)
+            wait_until(lambda: not run.processes(), timeout_s=20)
+    assert "repeat the command to resume" in output
+    num_stored = len(searches("x.db"))
+    with Started(*command, environ=stand_ins.environ) as run:
+        assert f"{400 - num_stored} measured, {num_stored} already stored" in run.finish()
+    assert searches("x.db") == [1] * 400
+    winners = {row["m"]: row["kernel_name"] for row in rows("x.db", views.oracle_best)}
+    assert winners == {m: f"sleeper{m}" for m in range(1, 9)}
+
+
+def test_a_leaking_child_is_recycled_and_no_config_is_blamed(tmp_path):
+    stand_ins = StandIns(tmp_path, kernels=12, leak_mib=60)
+    with Started(
+        "collector", "sweep", *stand_ins.flags(1), *LOCAL, "--db", "x.db", environ=stand_ins.environ
+    ) as run:
+        run.finish()
+    # The first job, and the nine that take it past 512 MiB.
+    assert 1 < max(Counter(line.pid for line in stand_ins.log()).values()) <= 10
+    assert [(row["status"], row["is_flaky"]) for row in rows("x.db", views.results)] == [("ok", False)] * 12
+
+
+def test_a_sweep_waits_for_postgresql_to_restart(tmp_path):
+    if not PostgresServer.is_installed():
+        pytest.skip("PostgreSQL is not installed")
+    stand_ins = StandIns(tmp_path, kernels=50, sleep_s=0.01)
+    with PostgresServer() as server:
+        db = server.new_database().replace("oracle@", "oracle:hunter2@")
+        with Started(
+            "collector", "sweep", *stand_ins.flags(6), *LOCAL, "--db", db, environ=stand_ins.environ
+        ) as run:
+            run.wait_until(lambda: searches(db))
+            server.stop()
+            run.wait_until(lambda: "retrying" in run.output)
+            server.start()
+            output = run.finish()
+        assert searches(db) == [1] * 300
+        assert "hunter2" not in output + str(rows(db, tables.runs))
+
+
+def test_a_full_disk_stops_the_sweep_and_keeps_what_was_committed(tmp_path):
+    stand_ins = StandIns(tmp_path, kernels=500, sleep_s=0.001, logs=False)
+    with Started(
+        "collector", "sweep", *stand_ins.flags(200), *LOCAL, "--db", "x.db", environ=stand_ins.environ
+    ) as run:
+        run.wait_until(lambda: searches("x.db"))
+        committed = len(searches("x.db"))
+        resource.prlimit(run.process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
+        output = run.finish(expect=1)
+    assert "free some space" in output
+    assert "Traceback" not in output
+    assert len(rows("x.db", views.results)) == len(searches("x.db")) >= committed
+
+
+def test_four_sweeps_start_on_one_new_database_while_it_is_read(tmp_path, db_url, cli):
+    stand_ins = StandIns(tmp_path, kernels=30, sleep_s=0.002)
+    with ExitStack() as stack:
+        runs = [
+            stack.enter_context(
+                Started(
+                    "collector",
+                    "sweep",
+                    *stand_ins.flags(size),
+                    *LOCAL,
+                    "--db",
+                    db_url,
+                    environ=stand_ins.environ,
+                )
+            )
+            for size in (2, 4, 6, 6)
+        ]
+        runs[-1].wait_until(lambda: searches(db_url))
+        cli("analysis", "report", "--db", db_url)
+        for run in runs:
+            run.finish()
+    assert Counter(row["status"] for row in rows(db_url, views.results)) == {"ok": 180}
+    assert {row["coverage_pct"] for row in rows(db_url, views.oracle_best)} == {100}

@@ -1,0 +1,122 @@
+"""The whole driver against a scripted clock: noise, a slow start and drift."""
+
+import random
+
+import pytest
+from sqlalchemy import select
+
+from kerneloracle.collector.backends.base import Backend, Trial
+from kerneloracle.collector.backends.registry import BackendSpec
+from kerneloracle.collector.strategies.exhaustive import Exhaustive
+from kerneloracle.collector.sweep.request import SweepObserver, SweepRequest
+from kerneloracle.collector.sweep.run import run_inline
+from kerneloracle.schema import tables, views
+from kerneloracle.schema.database import open_database
+from kerneloracle.schema.records import Kernel
+from tests.support.records import environment, gemm
+
+
+class Scripted(Backend):
+    """A kernel takes its true time, by the card's slowness after that many trials, by the noise."""
+
+    family = "scripted"
+
+    def __init__(self, true_us, slowness=lambda num_trials: 1.0, noise=0.0, seed=0, source="1", listed=None):
+        self.true_us, self.slowness, self.noise = true_us, slowness, noise
+        self.random = random.Random(seed)
+        self.opened = []
+        indexes = listed or range(len(true_us))
+        self._kernels = [Kernel(self.family, f"k{i}", {"i": i}, source, is_baseline=i == 0) for i in indexes]
+
+    def timing(self, device, cache):
+        return "scripted"
+
+    def kernels(self, device, problem):
+        return self._kernels
+
+    def trial(self, kernel, problem, session):
+        self.opened.append(kernel.params["i"])
+        return ScriptedTrial(self, self.true_us[kernel.params["i"]])
+
+
+class ScriptedTrial(Trial):
+    def __init__(self, backend, true_us):
+        self._backend, self._true_us = backend, true_us
+
+    def sample_us(self):
+        backend = self._backend
+        return self._true_us * backend.slowness(len(backend.opened)) * backend.random.gauss(1, backend.noise)
+
+
+@pytest.fixture
+def database(tmp_path):
+    with open_database(tmp_path / "x.db", create=True) as opened:
+        yield opened
+
+
+def sweep(database, backend, seed=0, stack="stack 1"):
+    request = SweepRequest(
+        BackendSpec(), lambda op, device: {gemm(64): 1}, lambda plan: Exhaustive(plan, seed)
+    )
+    report = run_inline(database, request, SweepObserver(), environment(stack=stack), backend)
+    (winner,) = database.rows(select(views.oracle_best))
+    return winner, report
+
+
+def search_order(tmp_path, size):
+    with open_database(tmp_path / "order.db", create=True) as database:
+        backend = Scripted([100.0] * size)
+        sweep(database, backend)
+    return list(dict.fromkeys(backend.opened))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_200_equal_kernels_with_3_pct_noise_tie_within_1_pct_of_the_truth(database, seed):
+    winner, _ = sweep(database, Scripted([100.0] * 200, noise=0.03, seed=seed), seed)
+    assert winner["is_tie"]
+    assert winner["latency_us"] == pytest.approx(100, rel=0.01)
+
+
+@pytest.mark.parametrize("place", [0, 3, 20, 100, 199])
+@pytest.mark.parametrize(
+    "slowness",
+    [
+        lambda n: 1.6 if n < 30 else 1.0,
+        lambda n: 1 + 0.15 * min(1, n / 200),
+        lambda n: 1.15 - 0.15 * min(1, n / 200),
+    ],
+    ids=["slow start", "slowing by 15%", "speeding up by 15%"],
+)
+def test_the_true_best_wins_wherever_it_meets_a_changing_card(database, tmp_path, slowness, place):
+    best = search_order(tmp_path, 200)[place]
+    true_us = [100.0 if index == best else 105.0 + index / 4 for index in range(200)]
+    winner, report = sweep(database, Scripted(true_us, slowness, noise=0.01))
+    assert (winner["kernel_name"], winner["is_tie"]) == (f"k{best}", False)
+    assert any("drift" in note for note in report.notes)
+
+
+def test_candidates_are_shuffled_losers_cut_short_and_the_baseline_is_a_finalist(database):
+    backend = Scripted([900.0, *range(100, 130)], noise=0.001)
+    _, report = sweep(database, backend)
+    assert list(dict.fromkeys(backend.opened)) != sorted(set(backend.opened))
+    attempts = database.rows(select(tables.measurements).filter_by(kernel_id=1).order_by("id"))
+    assert [attempt["purpose"] for attempt in attempts] == ["search", "final"]
+    assert attempts[0]["samples_us"].count(",") + 1 == 3
+    assert report.notes == []
+
+
+def test_a_repeat_measures_nothing_and_a_new_source_or_stack_everything(database):
+    sweep(database, Scripted([10.0, 20.0]))
+    repeat = Scripted([10.0, 20.0])
+    sweep(database, repeat)
+    assert repeat.opened == []
+    for source, stack, true_us in (("2", "stack 1", 30.0), ("1", "stack 1", 10.0), ("1", "stack 2", 40.0)):
+        winner, report = sweep(database, Scripted([true_us, 50.0], source=source), stack=stack)
+        assert (winner["latency_us"], report.plans[0].statuses.total()) == (true_us, 2)
+    assert len(database.rows(select(views.results))) == 6
+
+
+def test_a_narrowed_sweep_times_the_incumbent_beside_its_own_kernels(database):
+    sweep(database, Scripted([10.0, 20.0, 30.0], listed=[0, 1]))
+    winner, _ = sweep(database, Scripted([11.0, 20.0, 30.0], listed=[2]))
+    assert (winner["kernel_name"], winner["latency_us"]) == ("k0", 11)
