@@ -16,13 +16,14 @@ from kerneloracle.schema.views import results
 
 MI300X = Device("gfx942", 304)
 PROBLEM = Problem("gemm", {"m": 16, "n": 1024, "k": 1024}, "fp16", "rcr")
-VERIFIED = "For k Relative error threshold is 0.0009 Absolute error threshold is 0.1\nThe verification result is:correct\n"
+VERIFIED = "For k Relative error threshold is 0.0009\nThe verification result is:correct\n"
 UNSUPPORTED = "Benchmark failed: Wrong! Arguments not supported! Skipping gemm!"
 WRONG = "The verification result is:fail\nVerification failed, skip kernel: k"
 
 
 def name(dtype="fp16", layout="rcr", tile_m=128, pads="False_False_False"):
-    return f"gemm_universal_{dtype}_{layout}_compv3_cshuffle_intrawave_{pads}_False_{tile_m}x128x64_1x4x1_16x16x32"
+    tiles = f"{tile_m}x128x64_1x4x1_16x16x32"
+    return f"gemm_universal_{dtype}_{layout}_compv3_cshuffle_intrawave_{pads}_False_{tiles}"
 
 
 def result(latency="0.00", tflops="8.39", bandwidth="540.67", m=16):

@@ -33,7 +33,8 @@ class Mine(KernelFamily):
         if config["does"] == "crash":
             os.abort()
         block = 100 if config["does"] == "raise" else 128
-        return fill.warmup(torch.float32, block, grid=(1,), num_warps=32 if config["does"] == "overflow" else 1)
+        num_warps = 32 if config["does"] == "overflow" else 1
+        return fill.warmup(torch.float32, block, grid=(1,), num_warps=num_warps)
 """
 
 

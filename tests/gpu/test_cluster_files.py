@@ -1,0 +1,166 @@
+"""The files in cluster/, as far as they can be checked on one machine that contacts nothing."""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from kerneloracle.collector.backends.triton import backends
+from kerneloracle.collector.doctor.timer_check import compare_timers
+from kerneloracle.collector.ops.elementwise import Add
+from kerneloracle.collector.ops.gemm import Gemm
+from kerneloracle.collector.runner import masks
+from kerneloracle.schema.records import Device
+
+CLUSTER = Path(__file__).parents[2] / "cluster"
+
+LOG_TOKEN = 'echo "$RAY_AUTH_MODE $RAY_AUTH_TOKEN" >>tokens'
+SLURM_STAND_INS = {
+    "scontrol": "echo one; echo two",
+    "srun": 'echo "srun $*" >>commands; while [ "$1" != bash ]; do shift; done; exec "$@"',
+    "ray": f'echo "ray $* HIP=$HIP_VISIBLE_DEVICES" >>commands; {LOG_TOKEN}; exec sleep 60',
+    "collector": f'printf "%s\\n" "$@" >sweep; {LOG_TOKEN}; exit 3',
+    # Makes the token, or counts the nodes that have started.
+    "python": f'[ $# = 2 ] && exec {sys.executable} "$@"; sleep 0.2; [ "$(wc -l <tokens)" -ge "$4" ]',
+}
+
+
+def load(name):
+    return yaml.safe_load((CLUSTER / name).read_text())
+
+
+def submit(*arguments, **environ):
+    Path("bin").mkdir()
+    for name, body in SLURM_STAND_INS.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{body}\n")
+        Path("bin", name).chmod(0o755)
+    environ |= {"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}", "SLURM_JOB_NODELIST": "one,two"}
+    command = ["bash", CLUSTER / "slurm.sbatch", *arguments]
+    return subprocess.run(command, env=environ, capture_output=True, text=True, timeout=50)
+
+
+@pytest.fixture
+def gpu_check(monkeypatch):
+    spec = importlib.util.spec_from_file_location("gpu_check", CLUSTER / "gpu_check.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "gpu_check", module)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_the_ssh_cluster_file_meets_rays_schema_with_tokens_on():
+    ray_folder = Path(importlib.util.find_spec("ray").origin).parent
+    config = load("ray-ssh.yaml")
+    jsonschema.validate(config, json.loads((ray_folder / "autoscaler" / "ray-schema.json").read_text()))
+    assert config["auth_mode"] == "token"
+
+
+def test_the_kuberay_manifest_has_tokens_on_and_agrees_with_the_images():
+    spec = load("kuberay.yaml")["spec"]
+    [group] = spec["workerGroupSpecs"]
+    [head], [worker] = (part["template"]["spec"]["containers"] for part in (spec["headGroupSpec"], group))
+    assert spec["authOptions"] == {"mode": "token"}
+    assert group["rayStartParams"]["num-gpus"] == worker["resources"]["limits"]["amd.com/gpu"]
+    assert [list(variable) for variable in head["env"] if variable["name"] == "PGPASSWORD"] == [
+        ["name", "valueFrom"]
+    ]
+    for recipe in CLUSTER.glob("Dockerfile.*"):
+        assert f"ARG RAY_VERSION={spec['rayVersion']}\n" in recipe.read_text()
+
+
+@pytest.mark.parametrize("name", ["Dockerfile.rocm", "Dockerfile.cuda"])
+def test_a_recipe_copies_all_that_the_package_is_built_from(name):
+    lines = re.findall(r"^COPY (.*) \S+$", (CLUSTER / name).read_text(), re.MULTILINE)
+    copied = " ".join(lines).split()
+    packages = re.findall(
+        r'^"kerneloracle\.\w+" = "(\w+)"', (CLUSTER.parent / "pyproject.toml").read_text(), re.MULTILINE
+    )
+    assert {"pyproject.toml", "README.md", *packages, "cluster"} == set(copied)
+
+
+def test_the_database_listens_on_loopback_and_its_password_is_a_secret():
+    service = load("postgres.compose.yaml")["services"]["postgres"]
+    assert service["ports"] == ["${POSTGRES_BIND:-127.0.0.1}:5432:5432"]
+    assert "POSTGRES_PASSWORD" not in service["environment"]
+
+
+@pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
+def test_the_scripts_pass_shellcheck():
+    finished = subprocess.run(
+        ["shellcheck", "slurm.sbatch", "gpu_check.sh"], cwd=CLUSTER, capture_output=True
+    )
+    assert finished.returncode == 0, finished.stdout
+
+
+def test_the_slurm_job_shares_a_token_unseen_and_passes_arguments_as_text():
+    inherited = {masks.ROCR: "4,5", masks.CUDA: "4,5"}
+    finished = submit("--shapes", "m=1|2 ; $(x)*", **inherited)
+    assert finished.returncode == 3
+    assert Path("sweep").read_text().splitlines() == [
+        "sweep",
+        "--address",
+        "one:6379",
+        "--shapes",
+        "m=1|2 ; $(x)*",
+    ]
+    commands, tokens = Path("commands").read_text(), Path("tokens").read_text().splitlines()
+    head, worker = re.findall(r"^ray start .*", commands, re.MULTILINE)
+    assert "--head" in head
+    assert worker.endswith(f"--address=one:6379 HIP={masks.normalised(inherited)[masks.HIP]}")
+    assert tokens == [tokens[0]] * 3
+    assert re.fullmatch("token [0-9a-f]{64}", tokens[0])
+    assert tokens[0].split()[1] not in commands + finished.stdout + finished.stderr
+
+
+def test_the_slurm_job_refuses_a_password_in_its_arguments():
+    finished = submit("--db", "postgresql://me:hunter2@host/oracle")
+    assert (finished.returncode, "hunter2" in finished.stderr, Path("commands").exists()) == (2, False, False)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        Device("gfx90a", 110),
+        Device("gfx942", 304),
+        Device("gfx950", 256),
+        Device("sm_80", 108),
+        Device("sm_90", 132),
+    ],
+    ids=str,
+)
+def test_the_gpu_check_has_kernels_for_every_problem_and_few_to_compile(gpu_check, device):
+    binaries = set()
+    for step in gpu_check.steps_for(device, 4096):
+        [backend] = backends(step.op, {"space": step.space})
+        for problem in step.workload(Gemm() if step.op == "gemm" else Add(), device):
+            kernels = backend.kernels(device, problem)
+            assert kernels
+            binaries |= {backend.binary_key(kernel, problem) for kernel in kernels}
+    assert len(binaries) < 400
+
+
+def test_the_gpu_check_reports_the_vendor_ratio_and_the_busy_share(gpu_check, monkeypatch, capsys):
+    first_step = gpu_check.steps_for(Device("cpu", 1), 64)[:1]
+    monkeypatch.setattr(gpu_check, "steps_for", lambda device, size: first_step)
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", "--arch", "cpu"])
+    assert gpu_check.main() == 0
+    assert re.search(
+        r"% of the vendor's speed.*busy \d+% of the time.*PASSED", capsys.readouterr().out, re.DOTALL
+    )
+
+
+def test_both_timers_get_the_same_calls_and_are_shown_in_microseconds(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("kerneloracle.collector.bench.timers.last_cache_bytes", lambda device: 64)
+    monkeypatch.setattr("triton.testing.do_bench", lambda call, return_mode: call().numel() / 1000)
+    rows = compare_timers(Device("cpu", 1), 32, None)
+    assert [row["do_bench_us"] for row in rows] == pytest.approx([32 * 32, 16 * 32, 32 * 32, 32])
+    assert all(row["ratio"] == row["ours_us"] / row["do_bench_us"] > 0 for row in rows)
