@@ -1,0 +1,80 @@
+"""Predictions from a saved selector, or else from one that is fitted on demand to the database's results."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kerneloracle.schema.database import Database
+from kerneloracle.schema.errors import OracleError
+from kerneloracle.schema.records import Device, Problem
+from kerneloracle.schema.views import Filters
+
+if TYPE_CHECKING:
+    from kerneloracle.analysis.selection.answers import Answer
+    from kerneloracle.analysis.selection.predictor import Predictor
+
+NUM_ALTERNATIVES = 3
+# While results keep arriving, fitting takes at most about a tenth of the time.
+_REFIT_PAUSE_FACTOR = 10
+
+
+@dataclass
+class _Fit:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    predictor: Predictor | None = None
+    data_version: Any = None
+    next_refit: float = 0.0
+
+
+class Predictions:
+    def __init__(self, database: Database | None, model_dir: Path | None) -> None:
+        self._database = database
+        self._fits: dict[Filters, _Fit] = {}
+        self._saved: Predictor | None = None
+        if model_dir:
+            # Here and below, so that answers from measurements do not wait for LightGBM to load.
+            from kerneloracle.analysis.selection.predictor import Predictor
+
+            self._saved = Predictor(model_dir)
+
+    @property
+    def saved_devices(self) -> list[Device]:
+        return self._saved.devices if self._saved else []
+
+    def predict(
+        self, problem: Problem, device: Device, source: Filters | None, data_version: Any = None
+    ) -> Answer:
+        """`source` names the timing, origin and stack of this device's results, and is None if there are
+        none.
+        A fit is renewed when `data_version` changes. Raises OracleError when nothing can be predicted."""
+        request = {name: getattr(problem, name) for name in ("op", "dims", "dtype", "dtype_b", "dtype_out")}
+        request |= {"layout": problem.layout, "variant": problem.variant}
+        request |= {"timing": source.timing, "origin": source.origin} if source else {}
+        if self._saved:
+            predictor = self._saved
+        elif self._database and source:
+            alike = replace(source, op=problem.op, dtype=problem.dtype, layout=problem.layout)
+            on_device = replace(
+                alike, arch=device.arch, num_cus=device.num_cus, product=device.product or None
+            )
+            predictor = self._fitted(self._database, on_device, data_version)
+        else:
+            raise OracleError(
+                f"{device} has no result like {problem} to predict from. Run `collector sweep`."
+            )
+        return predictor.predict(request, top=1 + NUM_ALTERNATIVES, device=device)
+
+    def _fitted(self, database: Database, filters: Filters, data_version: Any) -> Predictor:
+        from kerneloracle.analysis.selection.predictor import DatabasePredictor
+
+        fit = self._fits.setdefault(filters, _Fit())
+        with fit.lock:
+            started = time.monotonic()
+            if fit.predictor is None or (fit.data_version != data_version and started >= fit.next_refit):
+                fit.predictor, fit.data_version = DatabasePredictor(database, filters), data_version
+                fit.next_refit = started + (time.monotonic() - started) * _REFIT_PAUSE_FACTOR
+            return fit.predictor

@@ -1,0 +1,132 @@
+"""Printing a recommendation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from kerneloracle.analysis.advice.records import (
+    Experiment,
+    GemmEstimate,
+    KernelChoice,
+    Recommendation,
+    StepEstimate,
+)
+from kerneloracle.analysis.report.names import short_names
+from kerneloracle.schema.commands.output import note, print_json, print_rows, say
+
+_GEMM_COLUMNS = ("layer", "m", "n", "k", "calls", "latency_us", "source")
+_KERNEL_COLUMNS = ("confidence", "kernel_name")
+_NUM_CONTRIBUTORS = 4
+
+
+def print_recommendation(advice: Recommendation, output_format: str) -> None:
+    if output_format == "json":
+        print_json(asdict(advice))
+    elif output_format == "csv":
+        rows = [
+            _step_row(step) | row for step in advice.steps for row in list(map(_gemm_row, step.gemms)) or [{}]
+        ]
+        print_rows(rows, "csv")
+        for line in _closing_lines(advice):
+            note(line)
+    else:
+        _print_text(advice)
+
+
+def _print_text(advice: Recommendation) -> None:
+    count = (
+        f"{advice.parameters / 1e9:.3g}B" if advice.parameters >= 1e9 else f"{advice.parameters / 1e6:.3g}M"
+    )
+    bandwidth = f" at {advice.bandwidth_gb_s:,g} GB/s" if advice.bandwidth_gb_s else ""
+    say(f"{advice.model} ({count} parameters, {advice.quantization}) on {advice.device}{bandwidth}")
+    graphs = "on" if advice.uses_graphs else "off"
+    say(f"Sequence length {advice.seq_len:,}, tensor parallelism {advice.tensor_parallel}, graphs {graphs}")
+    for step in advice.steps:
+        say()
+        _print_step(step)
+    if advice.experiments:
+        say("\nSuggested experiments, by the time they should save in one step at each batch size:")
+        for rank, experiment in enumerate(advice.experiments, 1):
+            _print_experiment(rank, experiment)
+    elif advice.steps[0].gemms:
+        say("\nEvery GEMM is fully measured, so there is no experiment to suggest.")
+    say()
+    for line in _closing_lines(advice):
+        say(line)
+
+
+def _print_step(step: StepEstimate) -> None:
+    if step.tokens_per_s is None or step.step_us is None:
+        say(f"Batch {step.batch}: no estimate without measurements or a bandwidth")
+    else:
+        rate = f"{_rate(step.tokens_per_s)} tokens/s"
+        sources = Counter(gemm.choice.source for gemm in step.gemms)
+        basis = ", ".join(f"{count} {source}" for source, count in sources.items())
+        verdict = (
+            f"at most {rate} (upper bound: roofline only)"
+            if step.is_upper_bound
+            else f"{rate} (GEMMs: {basis})"
+        )
+        say(f"Batch {step.batch}: {verdict}, {step.step_us / 1e3:,.2f} ms a step")
+    if step.roofline_tokens_per_s and step.weight_bound_tokens_per_s:
+        weights = f"{_rate(step.weight_bound_tokens_per_s)} tokens/s for {step.weight_bytes / 1e9:,.2f} GB of weights"
+        cache = f"{_rate(step.roofline_tokens_per_s)} with {step.kv_cache_bytes / 1e9:,.2f} GB of KV cache"
+        say(f"Traffic bound: {weights}, {cache}" if step.kv_cache_bytes else f"Traffic bound: {weights}")
+    if not step.gemms:
+        return
+    if step.contributors:
+        shares = (f"{part.name} {part.share_pct:.0f}%" for part in step.contributors[:_NUM_CONTRIBUTORS])
+        say(f"Largest contributors: {', '.join(shares)}")
+    rows = [_gemm_row(gemm) for gemm in step.gemms]
+    print_rows(rows, columns=_GEMM_COLUMNS if step.is_upper_bound else _GEMM_COLUMNS + _KERNEL_COLUMNS)
+    for gemm in step.gemms:
+        if gemm.choice.kernel_name:
+            say(f"  {gemm.layer}: {gemm.choice.evidence}")
+        if gemm.choice.alternatives:
+            names = short_names(
+                [gemm.choice.kernel_name or "", *(other.kernel_name for other in gemm.choice.alternatives)]
+            )
+            say(f"    then {_alternatives(gemm.choice, names)}")
+
+
+def _print_experiment(rank: int, experiment: Experiment) -> None:
+    saving = (
+        f"about {experiment.expected_saving_us:,.0f} us; "
+        if experiment.expected_saving_us is not None
+        else ""
+    )
+    say(f"{rank}. {experiment.layer} ({saving}{experiment.reason})")
+    say(f"   {experiment.command}")
+
+
+def _closing_lines(advice: Recommendation) -> list[str]:
+    return [*advice.notes, "The estimate leaves out:", *(f"- {part}" for part in advice.left_out)]
+
+
+def _rate(tokens_per_s: float) -> str:
+    return f"{tokens_per_s:,.0f}" if tokens_per_s >= 100 else f"{tokens_per_s:.3g}"
+
+
+def _step_row(step: StepEstimate) -> dict[str, Any]:
+    return {
+        name: getattr(step, name)
+        for name in ("batch", "tokens_per_s", "is_upper_bound", "roofline_tokens_per_s")
+    }
+
+
+def _gemm_row(gemm: GemmEstimate) -> dict[str, Any]:
+    row = asdict(gemm)
+    row |= row.pop("choice")
+    return row | {"alternatives": _alternatives(gemm.choice, {})}
+
+
+def _alternatives(choice: KernelChoice, shown_names: Mapping[str, str]) -> str:
+    return ", ".join(
+        f"{shown_names.get(other.kernel_name, other.kernel_name)} "
+        f"{other.latency_us / choice.latency_us - 1:+.1%}"
+        for other in choice.alternatives
+        if choice.latency_us
+    )

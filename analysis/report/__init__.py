@@ -1,0 +1,1 @@
+"""The HTML views of a database, which `analysis report` saves and `analysis serve` keeps live."""
