@@ -1,0 +1,124 @@
+"""Version 1 of the JSON API.
+
+Routes check their own requests with the models of `queries`: FastAPI's handling of fifteen optional
+parameters costs more than a whole lookup.
+"""
+
+from __future__ import annotations
+
+import json
+from importlib.metadata import version
+from typing import Any
+
+from anyio import CapacityLimiter
+from anyio.to_thread import run_sync
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from kerneloracle.analysis.report.overview import running_sweeps
+from kerneloracle.analysis.service.answers import BatchAnswer, Best, Failure, Health, OraclePage
+from kerneloracle.analysis.service.lookup import Lookup
+from kerneloracle.analysis.service.queries import (
+    MAX_BATCH_PROBLEMS,
+    BatchQuery,
+    FilterQuery,
+    PageQuery,
+    ProblemQuery,
+    Refusal,
+    parse_body,
+    parse_query,
+)
+from kerneloracle.analysis.service.tables import JSON_COLUMNS, oracle_page, oracle_parquet
+from kerneloracle.schema.database import Database
+
+_MAX_BODY_BYTES = 2**20
+_PREDICTION_THREADS = 8
+_PARQUET = "application/vnd.apache.parquet"
+
+
+def api_routes(database: Database, lookup: Lookup) -> APIRouter:
+    router = APIRouter(prefix="/api/v1", responses={"4XX": {"model": Failure, "description": "Refused."}})
+    release = version("kernel-oracle")
+    # Threads of their own, so that requests which wait for a fit do not hold up the others.
+    predicting = CapacityLimiter(_PREDICTION_THREADS)
+
+    @router.get("/best", response_model=Best, openapi_extra=_parameters(ProblemQuery))
+    async def best(request: Request) -> Response:
+        """The best kernel for one problem: measured if it is known, else predicted.
+
+        Give the dimensions. Any other field may be left out while the database holds only one choice for it.
+        """
+        query = parse_query(ProblemQuery, request.query_params.multi_items())
+        if lookup.index.claim_check():
+            await run_sync(lookup.index.refresh)
+        answer = lookup.measured(query) or await run_sync(lookup.answer, query, limiter=predicting)
+        return Response(answer, media_type="application/json")
+
+    @router.post("/best/batch", response_model=BatchAnswer, openapi_extra=_batch_body())
+    async def best_batch(request: Request) -> Response:
+        """The best kernels for many problems.
+
+        The body is {"problems": [...]}, each with the fields of /best.
+        """
+        queries = parse_body(BatchQuery, await _read_body(request)).problems
+        answers = await run_sync(lookup.answer_all, queries, limiter=predicting)
+        return Response(b'{"answers":[%b]}' % b",".join(answers), media_type="application/json")
+
+    @router.get("/oracle", openapi_extra=_parameters(PageQuery))
+    def oracle(request: Request) -> OraclePage:
+        """The winner of each problem, a page at a time."""
+        query = parse_query(PageQuery, request.query_params.multi_items())
+        rows, total = oracle_page(database, query)
+        end = query.offset + len(rows)
+        return OraclePage(
+            rows=[row | {name: json.loads(row[name]) for name in JSON_COLUMNS} for row in rows],
+            total=total,
+            next_offset=end if end < total else None,
+        )
+
+    @router.get(
+        "/oracle.parquet",
+        response_class=Response,
+        responses={200: {"content": {_PARQUET: {}}}},
+        openapi_extra=_parameters(FilterQuery),
+    )
+    def oracle_file(request: Request) -> Response:
+        """All matching rows of /oracle as one Parquet file."""
+        filters = parse_query(FilterQuery, request.query_params.multi_items()).filters
+        headers = {"Content-Disposition": 'attachment; filename="oracle.parquet"'}
+        return Response(oracle_parquet(database, filters), media_type=_PARQUET, headers=headers)
+
+    @router.get("/health")
+    def health() -> Health:
+        """Whether the service can read its database."""
+        running = len(running_sweeps(database))
+        return Health(status="ok", version=release, revision=database.revision(), running_sweeps=running)
+
+    return router
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MAX_BODY_BYTES:
+            limits = f"{_MAX_BODY_BYTES >> 20} MiB and {MAX_BATCH_PROBLEMS:,} problems"
+            raise Refusal(413, "body", f"body: Send at most {limits} at a time.")
+    return bytes(body)
+
+
+def _parameters(model: type[BaseModel]) -> dict[str, Any]:
+    parameters = []
+    for name, field in model.model_json_schema()["properties"].items():
+        # The first choice is the type itself, and the second null, which a URL cannot hold.
+        schema = field.get("anyOf", [field])[0]
+        is_json = schema["type"] == "object"
+        form = {"content": {"application/json": {"schema": schema}}} if is_json else {"schema": schema}
+        parameters.append({"name": name, "in": "query", "description": field["description"], **form})
+    return {"parameters": parameters}
+
+
+def _batch_body() -> dict[str, Any]:
+    schema = BatchQuery.model_json_schema()
+    schema["properties"]["problems"]["items"] = schema.pop("$defs")[ProblemQuery.__name__]
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
