@@ -128,7 +128,7 @@ INLINE void run_row(struct tensors t, int64_t size, int is_second_one) {
 
 void elementwise(const struct elementwise *e) {
     struct tensors t = e->tensors;
-    int64_t rows = e->batch * e->m, m = e->m, n = e->n;
+    int64_t rows = e->batch * e->m, n = e->n;
     if (e->broadcast == NONE) run_row(t, rows * n, 0);
 #ifdef ADD
     if (e->broadcast == BIAS)
@@ -136,8 +136,8 @@ void elementwise(const struct elementwise *e) {
             run_row((struct tensors){t.out + row * n, t.first + row * n, t.second}, n, 0);
     if (e->broadcast == INTERLEAVED)
         for (int64_t row = 0; row < rows; row++) {
-            bits one = t.second[row % m];  // a copy, which no store to out can change
-            run_row((struct tensors){t.out + row * n, t.first + row / m * n, &one}, n, 1);
+            bits one = t.second[row % e->m];  // a copy, which no store to out can change
+            run_row((struct tensors){t.out + row * n, t.first + row / e->m * n, &one}, n, 1);
         }
 #endif
 }
