@@ -1,0 +1,67 @@
+"""Where AITER is on this node: a git checkout, or the folder that pip installed it into."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from kerneloracle.schema.errors import UsageError
+
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h", ".hpp", ".cpp")
+_CK_COMMIT = ".git/modules/3rdparty/composable_kernel/HEAD"
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """`root` holds the `aiter` package."""
+
+    root: Path
+
+    @property
+    def csrc(self) -> Path:
+        installed = self.root / "aiter_meta" / "csrc"
+        return installed if installed.is_dir() else self.root / "csrc"
+
+    @property
+    def configs(self) -> Path:
+        return self.root / "aiter" / "configs"
+
+    def source_hash(self, folder: str) -> str:
+        """Of one folder of `csrc`, and of the Composable Kernel commit that it is built with."""
+        sources = [path for path in (self.csrc / folder).rglob("*") if path.suffix in _SOURCE_SUFFIXES]
+        hasher = hashlib.sha256()
+        for path in [*sorted(sources), self.root / _CK_COMMIT]:
+            if path.is_file():
+                hasher.update(path.read_bytes())
+        return hasher.hexdigest()[:16]
+
+    def environ(self) -> dict[str, str]:
+        """For a process that imports this AITER. With AITER_REBUILD, each one would compile it anew."""
+        environ = {name: value for name, value in os.environ.items() if name != "AITER_REBUILD"}
+        paths = [str(self.root), environ.get("PYTHONPATH")]
+        return environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def find_checkout(folder: str | Path | None) -> Checkout | None:
+    """Without a folder: the AITER that is installed, if any. It is not imported, which would need a GPU."""
+    if folder is None:
+        spec = find_spec("aiter")
+        package = Path(spec.origin).parent if spec and spec.origin else None
+        return Checkout(package.parent) if package and (package / "jit").is_dir() else None
+    root = Path(folder).absolute()
+    if not any((root / "aiter" / part).is_dir() for part in ("configs", "jit")):
+        raise UsageError(
+            f"{root} is not an AITER checkout: it has no aiter/configs. Give --aiter-dir the top folder of "
+            "one, which every node must have at the same path."
+        )
+    return Checkout(root)
+
+
+def require_checkout(folder: str | Path | None) -> Checkout:
+    checkout = find_checkout(folder)
+    if checkout is None:
+        raise UsageError("AITER is not installed here. Name its checkout with --aiter-dir.")
+    return checkout

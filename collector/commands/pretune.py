@@ -1,0 +1,121 @@
+"""`collector pretune`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from kerneloracle.collector.commands._options import placement_options, reproduction_flags, timeout_option
+from kerneloracle.schema.commands.group import command_line
+from kerneloracle.schema.commands.options import PERCENT, db_option, format_option
+from kerneloracle.schema.commands.output import note
+
+if TYPE_CHECKING:
+    from kerneloracle.collector.sweep.request import Placement
+
+
+@click.command("pretune")
+@click.argument("names", nargs=-1, metavar="[MODULES]")
+@click.option("--list", "lists", is_flag=True, help="Show the modules, with their tables and tuners.")
+@click.option(
+    "--aiter-dir",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="AITER's checkout, at the same path on every node.  [default: the installed AITER]",
+)
+@placement_options
+@click.option(
+    "-k",
+    "--split-k",
+    "splits_k",
+    is_flag=True,
+    help="Try split-K for every shape, not only where a row has it.",
+)
+@click.option(
+    "--margin",
+    "margin_pct",
+    type=PERCENT,
+    default=3.0,
+    show_default=True,
+    metavar="PERCENT",
+    help="The share of its time that a winner must save to replace a row.",
+)
+@timeout_option
+@click.option(
+    "--tuner-timeout",
+    "tuner_timeout_s",
+    type=click.IntRange(1, 10**6),
+    default=1800,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long AITER's tuner script may take for each shape.",
+)
+@click.option(
+    "--stack", "stack_label", default="", metavar="LABEL", help="Marks a change that is not detected."
+)
+@click.option(
+    "--untuned-out",
+    type=click.Path(path_type=Path),
+    metavar="FILE|DIR",
+    help="Write the shape list and stop; for several modules, into a folder. Needs no GPU.",
+)
+@click.option("--dry-run", is_flag=True, help="Print what would be tuned and stop. Needs no GPU.")
+@format_option
+@db_option
+def command(
+    names: tuple[str, ...],
+    lists: bool,
+    aiter_dir: Path | None,
+    placement: Placement,
+    splits_k: bool,
+    margin_pct: float,
+    timeout_s: float,
+    tuner_timeout_s: int,
+    stack_label: str,
+    untuned_out: Path | None,
+    dry_run: bool,
+    output_format: str,
+    db: str | None,
+) -> None:
+    """Tune on these GPUs every shape that AITER's tables hold for any GPU, and merge the winners in.
+
+    MODULES is a comma list or `all`; without it, $PRETUNE_MODULES. The AITER_CONFIG_* variables are
+    honoured. Every candidate is stored, and repeating a command resumes it. The exit status is 0 when every
+    shape has a valid kernel.
+
+    \b
+    Examples:
+      collector pretune --list
+      collector pretune all --aiter-dir ~/aiter --dry-run
+      collector pretune gemm_a8w8,gemm_a8w8_blockscale --aiter-dir ~/aiter --address auto
+    """
+    from kerneloracle.collector.backends.aiter.checkout import find_checkout, require_checkout
+    from kerneloracle.collector.commands import _pretuning
+    from kerneloracle.collector.pretune.modules import load_catalog
+    from kerneloracle.collector.pretune.request import PretuneRequest, aiter_backend
+
+    checkout = find_checkout(aiter_dir)
+    catalog = load_catalog(checkout, note)
+    if lists:
+        _pretuning.list_modules(catalog, output_format)
+        return
+    modules = catalog.select(",".join(names) or os.environ.get("PRETUNE_MODULES", ""), note)
+    if dry_run or untuned_out:
+        _pretuning.preview(modules, checkout, placement.arch, untuned_out, output_format)
+        return
+    checkout = checkout or require_checkout(aiter_dir)
+    request = PretuneRequest(
+        checkout,
+        placement,
+        splits_k,
+        margin_pct,
+        timeout_s,
+        tuner_timeout_s,
+        stack_label,
+        command_line(),
+        reproduction_flags(aiter_backend(checkout), placement, None, stack_label, timeout_s),
+    )
+    _pretuning.tune(modules, catalog, request, db, output_format)

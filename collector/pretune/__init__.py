@@ -1,0 +1,1 @@
+"""Tuning, on the GPUs at hand, every shape that AITER's tables hold."""
