@@ -1,0 +1,1 @@
+"""Two stacks, devices or kernel families side by side."""

@@ -1,0 +1,94 @@
+"""`collector retune`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from kerneloracle.collector.commands._options import (
+    backend_options,
+    placement_options,
+    reproduction_flags,
+    timeout_option,
+)
+from kerneloracle.schema.commands.group import command_line
+from kerneloracle.schema.commands.options import PERCENT, db_option, format_option
+from kerneloracle.schema.commands.output import note
+
+if TYPE_CHECKING:
+    from kerneloracle.collector.backends.registry import BackendSpec
+    from kerneloracle.collector.sweep.request import Placement
+
+
+@click.command("retune")
+@placement_options
+@backend_options
+@click.option(
+    "--threshold",
+    "threshold_pct",
+    type=PERCENT,
+    default=5.0,
+    show_default=True,
+    metavar="PERCENT",
+    help="A time has moved when it differs by more than this, and by more than its spread.",
+)
+@timeout_option
+@click.option(
+    "--stack", "stack_label", default="", metavar="LABEL", help="Marks a change that is not detected."
+)
+@click.option("--dry-run", is_flag=True, help="Print the stored winners and measure nothing. Needs no GPU.")
+@format_option
+@db_option
+def command(
+    placement: Placement,
+    backends: BackendSpec,
+    threshold_pct: float,
+    timeout_s: float,
+    stack_label: str,
+    dry_run: bool,
+    output_format: str,
+    db: str | None,
+) -> None:
+    """After an upgrade, time each winner and its runners-up again, and sweep only where they moved.
+
+    The problems, ops and built-in backends are those in the database; --op and --backend narrow them. Give
+    --kernels, --space, --bin-dir or --aiter-dir as the first sweep had them. Repeating a command resumes it.
+
+    \b
+    Examples:
+      collector retune
+      collector retune --arch gfx942 --address auto --kernels mine.py
+    """
+    from kerneloracle.collector.commands import _retuning
+    from kerneloracle.collector.commands._progress import TerminalProgress
+    from kerneloracle.collector.retune.discovery import devices_at_hand, find_scopes
+    from kerneloracle.collector.retune.run import Retune
+    from kerneloracle.collector.sweep.request import SweepRequest
+    from kerneloracle.schema.database import open_database
+
+    is_at_hand = placement.accepts if dry_run else devices_at_hand(placement)
+    with open_database(db) as database:
+        scopes = find_scopes(database, backends, is_at_hand, note)
+        if dry_run:
+            _retuning.print_winners(database, scopes, is_at_hand, output_format)
+            return
+    reports = []
+    for scope in scopes:
+        with open_database(db, create=True) as database, TerminalProgress() as progress:
+            retune = Retune(
+                database, scope.timings, threshold_pct, progress, keeps_other_families=not backends.names
+            )
+            request = SweepRequest(
+                scope.backends,
+                retune.workload,
+                retune.leaders,
+                placement,
+                scope.cache,
+                timeout_s,
+                stack_label,
+                command_line(),
+                reproduction_flags(scope.backends, placement, scope.cache, stack_label, timeout_s),
+            )
+            reports.append(retune.run(request))
+    _retuning.print_reports(reports, output_format)
