@@ -10,7 +10,10 @@ from scipy.special import ndtr
 
 # Choices beyond this many are ranked in one go: each costs a pass over all the earlier ones.
 _MAX_CAREFUL_CHOICES = 100
-_NOISE_FACTOR = 1.0
+# What the model cannot explain has long tails, and near the top that is where the winners hide.
+_NOISE_FACTOR = 4.0
+# When nothing promises a gain, this leaves the choice to worth and speed.
+_LEAST_GAIN = 1e-6
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,8 @@ def choose_batch(forecast: Forecast, size: int) -> Batch:
     chosen, priorities, leads, variances = np.empty(size, int), *np.empty((3, size))
     for step in range(size):
         if step <= len(explained):
-            priority = forecast.worth * expected_gain(
-                lead, variance + _NOISE_FACTOR * forecast.noise_variance
-            )
+            gain = expected_gain(lead, variance + _NOISE_FACTOR * forecast.noise_variance)
+            priority = forecast.worth * (gain + _LEAST_GAIN * np.maximum(forecast.speed, 0.01))
         priority[chosen[:step]] = -1
         chosen[step] = best = priority.argmax()
         priorities[step], leads[step], variances[step] = priority[best], lead[best], variance[best]

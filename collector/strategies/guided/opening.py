@@ -65,7 +65,7 @@ class Opening:
         failures = self._failures[problem]
         if self._is_solved[problem] or failures >= _PATIENCE:
             return
-        if tries := self._choose(problem, max(1, failures // 2)):
+        if tries := self._choose(problem, min(max(1, failures // 2), _PATIENCE - failures)):
             self._open_tries[problem] = len(tries)
             self.queue += tries
 

@@ -33,8 +33,10 @@ _RANDOM_CANDIDATES_PER_GROUP = 2000
 _OFFER_FACTOR = 2
 # Failing regions never get a speed, so they stay uncertain and tempting: they need more than a fair discount.
 _FAILURE_AVERSION = 3
-_FAIRNESS = 1.0
-_TYPICAL_QUANTILE = 0.15
+# Even the least promising valid pair ranks above one that is sure to fail.
+_LEAST_PROMISE = -6.0
+# One noise level serves all problems, so the model is too sure of the noisy ones and would starve them.
+_FAIRNESS = 2.0
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Planner:
         progress = read_progress(self._plan, self._random)
         evidence = Evidence.joined([progress.evidence, self._prior])
         valid = evidence.take(evidence.speed > 0)
-        typical_speed = _typical_speed(valid)
+        typical_speed = float(np.median(valid.speed))
         neighbourhoods = Neighbourhoods(self._space, self._covariance.scales, valid, self._random)
         for _ in range(_LEARNING_STEPS if self._covariance.num_steps else _FIRST_LEARNING_STEPS):
             centres = self._random.integers(len(self._plan.problems), size=3)
@@ -120,20 +122,14 @@ class Planner:
         points = self._space.points(problem, kernel)
         speed, rough_variance = posterior.screen(points, problem)
         promise = (speed - 1) / np.sqrt(rough_variance + posterior.noise_variance)
-        # Only a generous selection is worth the failure model's time.
-        likely = largest(promise, _FAILURE_AVERSION * _FINALISTS_PER_GROUP + size)
-        chance = np.ones(len(problem))
-        chance[likely] = knowledge.failures.chance_valid(points[likely]) ** _FAILURE_AVERSION
-        promise += np.log(chance + 1e-12)
+        importance = knowledge.weights[problem] * knowledge.failures.chance_valid(points) ** _FAILURE_AVERSION
+        promise = np.log(importance + 1e-30) + np.logaddexp(promise, _LEAST_PROMISE + speed)
         for member in group:
             rows = np.flatnonzero(problem == member)
             self._kept[member] = kernel[rows[largest(promise[rows], _KEPT_CANDIDATES)]]
 
-        finalists = likely[largest(promise[likely], _FINALISTS_PER_GROUP + size)]
-        problem, kernel = problem[finalists], kernel[finalists]
-        importance = knowledge.weights[problem] * chance[finalists]
-        # One noise level serves all problems, so the model is too sure of the noisy ones. This keeps it from
-        # starving them.
+        finalists = largest(promise, _FINALISTS_PER_GROUP + size)
+        problem, kernel, importance = problem[finalists], kernel[finalists], importance[finalists]
         neglect = 1 / knowledge.progress.num_measured[problem] ** _FAIRNESS
         worth = importance * neglect / self._costs.relative(problem, kernel)
         covariance = posterior.joint_covariance(points[finalists], problem)
@@ -182,8 +178,3 @@ def _problem_weights(call_counts: np.ndarray, best_us: np.ndarray) -> np.ndarray
     workload_us = call_counts * np.where(is_timed, best_us, 0)
     weights = workload_us if np.ptp(call_counts) and workload_us.any() else is_timed
     return weights / weights.sum()
-
-
-def _typical_speed(valid: Evidence) -> float:
-    """What to expect far from every result. Below the mean, because a search measures mostly good pairs."""
-    return float(np.quantile(valid.speed, _TYPICAL_QUANTILE))

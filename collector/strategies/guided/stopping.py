@@ -5,7 +5,7 @@ from __future__ import annotations
 from kerneloracle.collector.strategies.guided.planner import Round
 
 # Measuring has stopped paying when twice as many pairs would add less than this to the mean efficiency.
-_WORTHWHILE_GAIN = 0.002
+_WORTHWHILE_GAIN = 0.003
 _QUIET_ROUNDS = 3
 
 
@@ -26,6 +26,6 @@ class StoppingRule:
         if self._quiet_rounds < _QUIET_ROUNDS:
             return ""
         return (
-            f"more measuring stopped paying: twice as many pairs should make the winners {expected:.2%} "
-            "faster at most. Give a --budget to go on"
+            f"more measuring stopped paying: twice as many pairs should make the winners only "
+            f"{expected:.2%} faster. Give a --budget to go on"
         )

@@ -1,0 +1,87 @@
+"""Starting from what the database holds."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+from kerneloracle.collector.plan import PairState
+from kerneloracle.collector.strategies.guided import guided_strategy
+from kerneloracle.collector.strategies.guided.prior import load_prior
+from kerneloracle.collector.strategies.guided.spending import read_spent
+from kerneloracle.schema import tables
+from kerneloracle.schema.database import open_database
+from kerneloracle.schema.records import Device
+from kerneloracle.schema.store import runs
+from tests.guided.support import KERNELS, PROBLEMS, best_us, latency_us, new_plan, sweep
+from tests.support.records import environment, gemm, record
+
+OTHER_SHAPES = [gemm(problem.m, k=128) for problem in PROBLEMS[::2]]
+EDITED = [replace(kernel, source_hash="before the edit") for kernel in KERNELS]
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    with open_database(tmp_path / "x.db", create=True) as opened:
+        yield opened
+
+
+def everything(problems, kernels=KERNELS):
+    return [(problem, kernel, latency_us(problem, kernel)) for problem in problems for kernel in kernels]
+
+
+def swept(database, budget):
+    plan = new_plan()
+    sweep(plan, guided_strategy(budget, database, seed=0, synchronous=True)(plan))
+    return best_us(plan)
+
+
+@pytest.mark.parametrize(
+    ("problems", "kernels", "where"),
+    [
+        (OTHER_SHAPES, KERNELS, environment()),
+        (PROBLEMS, KERNELS, environment(stack="older")),
+        (PROBLEMS, KERNELS, environment(Device("gfx950", 256))),
+        (PROBLEMS, EDITED, environment()),
+    ],
+    ids=["other shapes", "an older stack", "another device", "an older source"],
+)
+def test_with_earlier_results_one_pair_a_problem_is_enough(sqlite, problems, kernels, where):
+    record(sqlite, everything(problems, kernels), where)
+    assert swept(sqlite, "10").tolist() == [100] * 10
+
+
+def test_an_imported_table_of_winners_is_tried_first(database):
+    winners = [row for row in everything(PROBLEMS) if row[2] == 100]
+    imported = [(problem, replace(kernel, family="imported"), time) for problem, kernel, time in winners]
+    record(database, imported, environment(origin="imported"), is_winner_only=True)
+    assert swept(database, "10").tolist() == [100] * 10
+
+
+def test_a_misleading_prior_is_outgrown(sqlite):
+    backwards = [(problem, kernel, 1e4 / time) for problem, kernel, time in everything(PROBLEMS)]
+    record(sqlite, backwards, environment(stack="older"))
+    assert swept(sqlite, "8%").mean() < 105
+
+
+def test_a_replay_learns_nothing_of_its_own_pairs_and_teaches_no_live_sweep(sqlite):
+    record(sqlite, everything(PROBLEMS[:1]), environment(origin="imported"))
+    record(sqlite, everything(OTHER_SHAPES[:1]), environment(origin="replayed"))
+    assert load_prior(sqlite, new_plan(where=environment(origin="replayed"))).problems == OTHER_SHAPES[:1]
+    assert load_prior(sqlite, new_plan()).problems == PROBLEMS[:1]
+
+
+def test_only_guided_runs_count_as_spent_and_only_cut_off_ones_as_time(database):
+    command = ["collector", "sweep", "--strategy", "guided", "--budget", "30m"]
+    start = datetime(2026, 1, 1, tzinfo=timezone.utc)
+    record(database, everything(PROBLEMS[:1], KERNELS[:5]))
+    record(database, everything(PROBLEMS[1:2], KERNELS[:3]))
+    with database.writing() as connection:
+        connection.execute(tables.runs.update().filter_by(id=2).values(command=" ".join(command)))
+        cut_off = start + timedelta(minutes=20)
+        runs.start_run(connection, "sweep", command, started_at=start, heartbeat_at=cut_off)
+        runs.start_run(connection, "sweep", command)
+    plan = new_plan()
+    plan.state[0, :5] = plan.state[1, :3] = PairState.OK
+    spent = read_spent(database, plan)
+    assert (spent.pairs, spent.seconds) == (3, 1200)
