@@ -10,7 +10,7 @@ demo: install
 	$(BIN)/analysis validate
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

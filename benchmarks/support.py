@@ -26,6 +26,18 @@ def timing_files(data, name):
     return files
 
 
+def each_database(folder, count=1):
+    """Yields a kind of database and `count` places for new ones. PostgreSQL runs with its default durability."""
+    from tests.support.postgres import PostgresServer
+
+    yield "SQLite", *(f"{folder}/results{number}.db" for number in range(count))
+    if not PostgresServer.is_installed():
+        print("Skipped PostgreSQL: it is not installed.")
+        return
+    with PostgresServer(durable=True) as server:
+        yield "PostgreSQL", *(server.new_database() for _ in range(count))
+
+
 def seconds(function, *arguments, **options):
     started = time.perf_counter()
     function(*arguments, **options)

@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import tempfile
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -54,7 +55,7 @@ class _RayHandle(Handle):
 
         def unwrap(reply: Future[Any]) -> None:
             if failure := reply.exception():
-                unwrapped.set_exception(WorkerLost(str(failure).strip().rpartition("\n")[2]))
+                unwrapped.set_exception(WorkerLost(_last_word(failure)))
                 return
             value, error = reply.result()
             if error:
@@ -161,6 +162,11 @@ class ClusterRay(Executor):
 
     def close(self) -> None:
         ray.shutdown()
+
+
+def _last_word(failure: BaseException) -> str:
+    """Ray follows the cause with a page of guesses."""
+    return textwrap.shorten(str(failure).strip().rpartition("\n")[2].partition(" Worker exit detail")[0], 300)
 
 
 def _live_nodes() -> list[dict[str, Any]]:

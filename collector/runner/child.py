@@ -31,18 +31,18 @@ _EXIT_WAIT_S = 30
 class Zygote:
     """Starts `runner.zygote`, again if it has died, and has it fork children."""
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self._environ = environ
+    def __init__(self, environ: Mapping[str, str], preloaded: Sequence[str]) -> None:
+        self._environ, self._preloaded = environ, preloaded
         self._lock = threading.Lock()
         self._start()
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
         # The working folder is left off the path, so that a user's `random.py` shadows nothing.
-        script = "import sys; del sys.path[0]; import kerneloracle.collector.runner.zygote as z; z.main(int(sys.argv[1]))"
+        script = "import sys; del sys.path[0]; import kerneloracle.collector.runner.zygote as z; z.main(*sys.argv[1:])"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", script, str(theirs.fileno())],
+                [sys.executable, "-u", "-c", script, str(theirs.fileno()), *self._preloaded],
                 env=self._environ,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

@@ -19,6 +19,7 @@ from kerneloracle.schema.errors import OracleError
 from kerneloracle.schema.records import Kernel, Problem, Purpose
 
 MAX_COMPILE_PROCESSES = 16
+_PRELOADED = ("torch", "kerneloracle.collector.bench.family_backend")
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 _Builds = dict[int, Future[Compiled]]
@@ -44,7 +45,7 @@ class Worker:
         environ |= masks.single_gpu(environ, seat.index) if seat.is_gpu else masks.NO_GPUS
         usable = masks.usable_cores()
         cores = os.sched_getaffinity(0) if seat.is_gpu else {usable[int(seat.index) % len(usable)]}
-        self._zygote = Zygote(environ)
+        self._zygote = Zygote(environ, (*_PRELOADED, "triton") if seat.is_gpu else _PRELOADED)
         self._isolator = Isolator(self._zygote, setup, seat, cores)
 
     def start(self) -> WorkerInfo:

@@ -28,17 +28,16 @@ from kerneloracle.collector.runner.heartbeat import Heartbeat
 from kerneloracle.collector.runner.host import KernelHost
 from kerneloracle.schema.errors import OracleError
 
-_PRELOADED = ("torch", "kerneloracle.collector.bench.family_backend")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def main(descriptor: int) -> None:
-    for module in _PRELOADED:
+def main(descriptor: str, *preloaded: str) -> None:
+    for module in preloaded:
         with contextlib.suppress(Exception):  # the child meets the same error, and can report it
             importlib.import_module(module)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    requests = socket.socket(fileno=descriptor)
+    requests = socket.socket(fileno=int(descriptor))
     while descriptors := socket.recv_fds(requests, 1, 4)[1]:
         if os.fork() == 0:
             requests.close()

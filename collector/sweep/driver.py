@@ -186,4 +186,4 @@ class Driver:
             self._writer.add(lane.convict_running_job(Outcome(attempts, 0.0)))
         self._writer.add(lane.abandon())
         self._close_lane(lane)
-        self._pool.replace(lane.worker, f"{reason} Its work is requeued.")
+        self._pool.replace(lane.worker, f"{reason.rstrip('.')}. Its work is requeued.")

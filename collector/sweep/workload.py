@@ -25,7 +25,7 @@ class ShapeWorkload:
     def __call__(self, op: Op, device: Device) -> dict[Problem, float]:
         free_dims = [name for name in op.dims if name not in op.default_dims]
         texts = self.shapes or [_default_preset(op, free_dims, device)]
-        shapes = [shape for text in texts for shape in read_shapes(text, free_dims)]
+        shapes = [shape for text in texts for shape in read_shapes(text, free_dims, list(op.default_dims))]
         counts: dict[Problem, float] = {}
         for shape in shapes:
             if shape.op in (None, op.name):
@@ -56,13 +56,15 @@ class ShapeWorkload:
                 for name in (shape.dtype, shape.dtype_b, shape.dtype_out)
             )
             dtypes = [(dtype, dtype_b, dtype_out)]
+        # A GEMM's scaling and weight packing belong to the dtype that the flag replaces.
+        variant = None if self.dtypes and shape.dtype and op.name == "gemm" else shape.variant
         layouts = dict.fromkeys(layout.lower() for layout in self.layouts or [shape.layout or op.layouts[0]])
         for (dtype, dtype_b, dtype_out), layout in itertools.product(dtypes, layouts):
             if layout not in op.layouts:
                 choices = f"Choose from {', '.join(op.layouts)}" if any(op.layouts) else "It takes none"
                 raise UsageError(f"The op {op.name} has no layout {layout!r}. {choices}.")
-            problem = Problem(op.name, dims, dtype, layout, dtype_b, dtype_out, shape.variant or {})
-            yield from [problem] if shape.variant else op.variants(problem)
+            problem = Problem(op.name, dims, dtype, layout, dtype_b, dtype_out, variant or {})
+            yield from [problem] if variant else op.variants(problem)
 
 
 def _known_dtype(name: str, device: Device) -> str:

@@ -15,8 +15,10 @@ from kerneloracle.collector.backends.base import Backend, KernelFailure, Trial
 from kerneloracle.schema.records import Kernel
 
 FOLDER = Path(os.environ["STAND_IN_FOLDER"])
-SETTINGS = {"kernels": 20, "sleep_s": 0.0, "wrong_every": 0, "sick_card": "", "leak_mib": 0, "logs": True}
+SETTINGS = {"kernels": 20, "sleep_s": 0.0, "wrong_every": 0, "sick_card": "", "leak_mib": 0}
 SETTINGS |= json.loads((FOLDER / "settings.json").read_text())
+SLEEP_S = float(os.environ.get("STAND_IN_SLEEP_S", SETTINGS["sleep_s"]))
+LOG = os.open(FOLDER / "log", os.O_WRONLY | os.O_APPEND)
 HOARD = []
 
 
@@ -31,17 +33,10 @@ class SleepingTrial(Trial):
 
     def __init__(self, index, problem):
         self._index, self._problem = index, problem
-        self._num_samples = 0
 
     def sample_us(self):
-        self._num_samples += 1
         # The best kernel moves with the shape, so that a guided sweep has something to learn.
         return 10.0 + abs(self._index - self._problem.m % SETTINGS["kernels"])
-
-    def verify(self):
-        if SETTINGS["logs"] and self._num_samples == 1:
-            with (FOLDER / "log").open("a") as log:
-                log.write(f"{self._problem.m} {self._index} {os.getpid()} {card_name()}\n")
 
 
 class Sleepers(Backend):
@@ -60,11 +55,13 @@ class Sleepers(Backend):
 
     def trial(self, kernel, problem, session):
         index = kernel.params["index"]
-        time.sleep(SETTINGS["sleep_s"])
+        started_s = time.monotonic()
+        time.sleep(SLEEP_S)
         if SETTINGS["leak_mib"]:
             HOARD.append(b"x" * SETTINGS["leak_mib"] * 2**20)
         if SETTINGS["sick_card"] and SETTINGS["sick_card"] == card_name():
             raise RuntimeError("HIP error: an illegal memory access was encountered")
         if SETTINGS["wrong_every"] and index % SETTINGS["wrong_every"] == 1:
             raise KernelFailure("wrong_result", "it is meant to be wrong")
+        os.write(LOG, f"{problem.m} {index} {os.getpid()} {started_s} {card_name()}\n".encode())
         return SleepingTrial(index, problem)

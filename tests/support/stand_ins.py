@@ -12,6 +12,7 @@ class Logged(NamedTuple):
     m: int
     index: int
     pid: int
+    started_s: float
     card: str
 
 
@@ -28,6 +29,12 @@ class StandIns:
     def flags(self, num_shapes):
         return ["--kernels", KERNELS_FILE, "--shapes", f"m=1..{num_shapes},n=8,k=8"]
 
-    def log(self):
-        lines = [line.split(" ", 3) for line in (self._folder / "log").read_text().split("\n")[:-1]]
-        return [Logged(int(m), int(index), int(pid), card) for m, index, pid, card in lines]
+    def num_logged(self):
+        return (self._folder / "log").read_bytes().count(b"\n")
+
+    def log(self, last=0):
+        lines = (self._folder / "log").read_text().split("\n")[:-1][-last:]
+        fields = [line.split(" ", 4) for line in lines]
+        return [
+            Logged(int(m), int(index), int(pid), float(time), card) for m, index, pid, time, card in fields
+        ]

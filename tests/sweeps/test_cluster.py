@@ -101,9 +101,10 @@ def test_a_mixed_cluster_uses_each_matching_card_inside_its_allocation(cluster, 
 
 
 def test_a_sweep_outlives_a_sick_card_an_actor_and_a_node_and_uses_a_late_one(cluster, stand_ins):
-    stand_ins.configure(kernels=40, sleep_s=0.02, wrong_every=10, sick_card="first-1")
-    first = add_gpus(cluster, stand_ins, "first", "sm_90:132 " * 2, 2)
-    with start_sweep(cluster, stand_ins, 12) as run:
+    stand_ins.configure(kernels=40, wrong_every=10, sick_card="first-1")
+    # Too slow to finish the sweep by itself.
+    first = add_gpus(cluster, stand_ins, "first", "sm_90:132 " * 2, 2, STAND_IN_SLEEP_S="0.2")
+    with start_sweep(cluster, stand_ins, 20) as run:
         run.wait_until(lambda: "Retired" in run.output)
         child = psutil.Process(stand_ins.log()[-1].pid)
         actor = child.parent().parent().parent()  # past the keeper and the zygote
@@ -117,7 +118,7 @@ def test_a_sweep_outlives_a_sick_card_an_actor_and_a_node_and_uses_a_late_one(cl
     assert {line.card for line in stand_ins.log()} == {"first-0", "late-0"}
     results = rows(select(views.results))
     assert Counter((row["status"], row["is_flaky"]) for row in results) == {
-        ("ok", False): 432,
-        ("wrong_result", False): 48,
+        ("ok", False): 720,
+        ("wrong_result", False): 80,
     }
     assert rows(select(tables.measurements).where(tables.measurements.c.is_void))

@@ -85,7 +85,7 @@ def test_a_sweep_waits_for_postgresql_to_restart(tmp_path):
 
 
 def test_a_full_disk_stops_the_sweep_and_keeps_what_was_committed(tmp_path):
-    stand_ins = StandIns(tmp_path, kernels=500, sleep_s=0.001, logs=False)
+    stand_ins = StandIns(tmp_path, kernels=500, sleep_s=0.001)
     with Started(
         "collector", "sweep", *stand_ins.flags(200), *LOCAL, "--db", "x.db", environ=stand_ins.environ
     ) as run:

@@ -1,0 +1,111 @@
+"""How many results a second one driver schedules and commits, for 512 stand-in workers that answer at once.
+
+Each reply is pickled and unpickled, and has seven samples a result. Finals and control runs are held as in
+a real sweep. Ray's own cost is not included: a driver makes at most 400 calls a second.
+"""
+
+import pickle
+import random
+import tempfile
+import time
+from concurrent.futures import Future
+
+from benchmarks.support import argument_parser, each_database, report
+from kerneloracle.collector.backends.base import Backend
+from kerneloracle.collector.backends.registry import BackendSpec
+from kerneloracle.collector.executors.base import Executor, Handle, Slot
+from kerneloracle.collector.op import Op
+from kerneloracle.collector.runner.messages import Attempt, Outcome, WorkerInfo
+from kerneloracle.collector.strategies.exhaustive import Exhaustive
+from kerneloracle.collector.sweep.request import SweepObserver, SweepRequest
+from kerneloracle.collector.sweep.run import Sweep
+from kerneloracle.schema.database import open_database
+from kerneloracle.schema.records import Kernel
+from tests.support.records import environment, gemm
+
+NUM_WORKERS, PAIR_S = 512, 0.05
+NUM_SHAPES, NUM_KERNELS = 512, 1000
+SAMPLES = "[101.234,100.123,102.345,100.987,101.456,100.654,101.321]"
+
+
+class Listed(Backend):
+    family = "stand-in"
+
+    def __init__(self, num_kernels):
+        self._kernels = [
+            Kernel(self.family, f"kernel{index}", {"index": index}, "1") for index in range(num_kernels)
+        ]
+
+    def timing(self, device, cache):
+        return "stand-in"
+
+    def kernels(self, device, problem):
+        return self._kernels
+
+    def trial(self, kernel, problem, session):
+        raise AssertionError("the workers of this benchmark launch nothing")
+
+
+class InstantWorker(Handle):
+    """Answers for as many jobs as a device would finish while its call lingers."""
+
+    def __init__(self, index):
+        self._index, self._queue = index, []
+
+    def call(self, method, *arguments):
+        future = Future()
+        if method == "start":
+            future.set_result(WorkerInfo(environment().device, "stack", "host", f"card {self._index}", {}))
+        else:
+            future.set_result(self._exchange(*arguments) if method == "exchange" else None)
+        return future
+
+    def _exchange(self, jobs, linger_s):
+        self._queue += pickle.loads(pickle.dumps(jobs))
+        count = max(1, min(int(linger_s / PAIR_S), len(self._queue) // 2))
+        done, self._queue = self._queue[:count], self._queue[count:]
+        outcomes = [Outcome([self._attempt(kernel) for kernel in job.kernels], PAIR_S) for job in done]
+        return pickle.loads(pickle.dumps(outcomes))
+
+    def _attempt(self, kernel):
+        return Attempt(kernel, "ok", 100 + kernel + random.random(), 1.0, 1e-3, SAMPLES)
+
+    def dismiss(self):
+        pass
+
+
+class InstantCluster(Executor):
+    def slots(self):
+        return [Slot("node", index, False, 8) for index in range(NUM_WORKERS)]
+
+    def launch(self, slot, setup):
+        return InstantWorker(slot.index)
+
+
+def results_per_second(location):
+    workload = {gemm(m): 1.0 for m in range(1, NUM_SHAPES + 1)}
+    request = SweepRequest(BackendSpec(), lambda op, device: workload, lambda plan: Exhaustive(plan, 0))
+    with open_database(location, create=True) as database:
+        started = time.perf_counter()
+        sweep = Sweep(database, request, SweepObserver())
+        campaigns = [sweep.campaign(environment(), [Listed(NUM_KERNELS)], workload, Op())]
+        sweep.run(InstantCluster, lambda info: campaigns)
+        elapsed_s = time.perf_counter() - started
+        with database.reading() as connection:
+            stored = connection.exec_driver_sql("SELECT count(*) FROM results").scalar()
+    assert stored == NUM_SHAPES * NUM_KERNELS
+    return stored / elapsed_s
+
+
+def main():
+    argument_parser(__doc__).parse_args()
+    needed = NUM_WORKERS / PAIR_S
+    with tempfile.TemporaryDirectory() as folder:
+        for kind, location in each_database(folder):
+            rate = results_per_second(location)
+            figure = f"{rate:,.0f} a second, {rate / needed:.1f}x what {NUM_WORKERS} GPUs give"
+            report(f"results scheduled and committed, {kind}", figure, "1x", rate >= needed)
+
+
+if __name__ == "__main__":
+    main()
