@@ -24,7 +24,7 @@ from kerneloracle.collector.sweep.request import StrategyFactory, SweepRequest
 from kerneloracle.collector.sweep.run import run_inline, run_sweep
 from kerneloracle.collector.sweep.workload import ShapeWorkload
 from kerneloracle.schema import tables
-from kerneloracle.schema.commands.output import say
+from kerneloracle.schema.commands.output import note, say
 from kerneloracle.schema.database import Database, NoDatabase, open_database
 from kerneloracle.schema.errors import OracleError, UsageError
 from kerneloracle.schema.records import Device, Purpose, Status
@@ -94,6 +94,8 @@ def replay(
     dtype, layout = next(iter(flags.dtypes), None), next(iter(flags.layouts), None)
     filters = Filters(placement.arch, placement.num_cus, op=request.backends.op, dtype=dtype, layout=layout)
     replays = load_replay(paths, filters)
+    for remark in replays[0].notes:
+        note(remark)
     if plan_format:
         print_plans(
             [build_plan(each.environment, each.workload, [each.backend]) for each in replays], plan_format

@@ -93,10 +93,10 @@ class Opening:
         """The winner of the most similar known problem, the baseline, other winners, then any at random."""
         kernels = self._unclaimed.kernels(problem)
         merit = self._random.random(len(kernels))
-        if not self._is_solved[problem]:
-            merit += np.sign(self._successes[kernels]) * (2 if self._failures[problem] else 0)
+        if self._failures[problem] and not self._is_solved[problem]:
+            merit += np.sign(self._successes[kernels])  # what ran elsewhere is likelier to run here
         winners = self._winners[problem].tolist() if self._winners else []
         for favourite in reversed([*winners[:1], *self._baselines, *winners[1:]]):
             merit[kernels == favourite] = merit.max(initial=0) + 1
-        best = np.argsort(-merit)[:count] if count > 1 or not len(merit) else [merit.argmax()]
+        best = np.argsort(-merit)[:count]
         return [(problem, kernel) for kernel in kernels[best].tolist()]

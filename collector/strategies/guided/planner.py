@@ -21,6 +21,8 @@ from kerneloracle.schema.store.columns import Columns, take
 
 _RESULTS_PER_GROUP = 600
 _MIN_GROUP_SIZE, _MAX_GROUP_SIZE = 6, 32
+# Beyond this, groups grow rather than multiply: a refit that takes minutes would go stale.
+_MANY_GROUPS = 100
 _FINALISTS_PER_GROUP = 500
 _RESULTS_PER_STEP = 350
 _FIRST_LEARNING_STEPS, _LEARNING_STEPS = 30, 6
@@ -83,7 +85,8 @@ class Planner:
         # Half evenly, so that a rarely called problem can still make an offer.
         share = (weights / (weights[problems].sum() or 1) + 1 / max(len(problems), 1)) / 2
         results_per_problem = np.median(progress.num_measured) + 1
-        group_size = int(np.clip(_RESULTS_PER_GROUP / results_per_problem, _MIN_GROUP_SIZE, _MAX_GROUP_SIZE))
+        smallest = max(_MIN_GROUP_SIZE, len(problems) / _MANY_GROUPS)
+        group_size = int(np.clip(_RESULTS_PER_GROUP / results_per_problem, smallest, _MAX_GROUP_SIZE))
         groups = knowledge.neighbourhoods.groups(problems, group_size)
         offers = [
             self._offer(knowledge, group, math.ceil(_OFFER_FACTOR * size * share[group].sum()))

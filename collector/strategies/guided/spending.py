@@ -49,8 +49,8 @@ def _guided_pairs(connection: Connection, plan: Plan) -> int:
     total = 0
     for states, start, end in zip(plan.state, starts, ends, strict=True):
         measured_ids = kernel_ids[states >= PairState.OK]
-        total += np.count_nonzero(np.isin(paid_codes[start:end] & 0xFFFFFFFF, measured_ids))
-    return int(total)
+        total += int(np.isin(paid_codes[start:end] & 0xFFFFFFFF, measured_ids).sum())
+    return total
 
 
 def _seconds_of_cut_off_runs(connection: Connection) -> float:

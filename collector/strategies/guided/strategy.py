@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from kerneloracle.collector.plan import PairState, Plan
 from kerneloracle.collector.strategies.base import Pair, Strategy
 from kerneloracle.collector.strategies.exhaustive import Exhaustive
+from kerneloracle.collector.strategies.guided.allowance import Allowance
 from kerneloracle.collector.strategies.guided.budget import Budget, parse_budget
 from kerneloracle.collector.strategies.guided.costs import Costs
 from kerneloracle.collector.strategies.guided.opening import Opening
@@ -25,13 +26,11 @@ from kerneloracle.collector.sweep.request import StrategyFactory
 from kerneloracle.schema.database import Database
 from kerneloracle.schema.text import plural
 
-# A round adds this share to the pairs measured, and at least one pair a problem within these bounds.
+# A round adds this share to the pairs measured, and at least a pair a problem while those are few.
 _GROWTH = 0.1
-_MIN_ROUND, _MAX_FIRST_ROUND = 4, 128
+_MIN_ROUND, _FEW_PROBLEMS = 4, 128
 # Devices wait for a refit only if they would otherwise spend more than this share of the sweep on one fit.
 _MAX_SHARE_PER_FIT = 0.25
-# For the progress bar, when there is no budget.
-_USUAL_SHARE = 0.02
 _GUESSES_AT_ONCE = 64
 
 
@@ -57,22 +56,15 @@ class Guided(Strategy):
     def __init__(
         self, plan: Plan, budget: Budget, prior: Prior, spent: Spent, *, seed: int, synchronous: bool
     ) -> None:
-        self._plan, self._budget, self._is_synchronous = plan, budget, synchronous
+        self._plan, self._is_synchronous = plan, synchronous
+        self._allowance = Allowance(plan, budget, spent)
         self._unclaimed = Unclaimed(plan)
         self._costs = Costs(plan, is_time_limited=budget.seconds is not None)
         self._opening = Opening(plan, prior.winners, self._unclaimed, seed)
         self._planner = Planner(plan, Space(plan, prior), prior.evidence, self._unclaimed, self._costs, seed)
         self._stopping = StoppingRule(is_resumed=spent.pairs > 0 and not self._opening.is_waiting)
         self._thread = ThreadPoolExecutor(1, "guided-refit")
-
-        num_missing = plan.count(PairState.MISSING)
-        self._num_pairs = num_missing + spent.pairs
-        self._num_paid_earlier = spent.pairs
-        self._max_pairs = budget.pairs_of(self._num_pairs)
-        self._allowed = None if self._max_pairs is None else max(self._max_pairs - spent.pairs, 0)
-        self._started = time.monotonic()
-        self._deadline = budget.seconds and self._started + budget.seconds - spent.seconds
-        self._num_handed_out = self._num_observed = 0
+        self._num_observed = 0
 
         self._queue: deque[Pair] = deque()
         self._has_surveyed = False
@@ -80,7 +72,7 @@ class Guided(Strategy):
         self._refit: Future[Round] | None = None
         self._refit_s = 1 + len(plan.problems) / 100  # a guess, until one has been timed
         self._refit_at_observed = self._pause_at_handed_out = 0
-        self._refining_since = self._started, 0
+        self._refining_since = time.monotonic(), 0
         self._update_planned_pairs()
 
     def take(self, limit: int, last_problem: int | None) -> list[Pair]:
@@ -90,7 +82,7 @@ class Guided(Strategy):
         while len(pairs) < limit and not self.is_finished and (pair := self._next_pair()):
             if self._unclaimed.claim(pair):
                 pairs.append(pair)
-                self._num_handed_out += 1
+                self._allowance.num_used += 1
         return pairs
 
     def observe(self, pair: Pair, cost_s: float, compile_s: float) -> None:
@@ -103,7 +95,7 @@ class Guided(Strategy):
     def is_finished(self) -> bool:
         if not self.stop_reason and (reason := self._reason_to_stop()):
             self.stop_reason = f"Stopped because {reason}."
-            self.planned_pairs = self._num_handed_out
+            self.planned_pairs = self._allowance.num_used
         return bool(self.stop_reason)
 
     def close(self) -> None:
@@ -113,20 +105,18 @@ class Guided(Strategy):
     def _reason_to_stop(self) -> str:
         if not self._unclaimed.total:
             return "every pair that can run has been measured"
-        if self._allowed is not None and self._num_handed_out >= self._allowed:
-            return self._budget_reason(f"{self._budget.text} ({plural(self._max_pairs or 0, 'pair')})")
-        if self._deadline and time.monotonic() >= self._deadline:
-            return self._budget_reason(self._budget.text)
+        if self._allowance.is_spent:
+            return self._budget_reason()
         if self._converged_reason and not len(self._opening.unsolved):
             return self._converged_reason
         return ""
 
-    def _budget_reason(self, amount: str) -> str:
-        amount = plural(self._budget.count, "pair") if self._budget.count else amount
+    def _budget_reason(self) -> str:
+        amount = self._allowance.description
         if num_untried := len({problem for problem, _ in self._opening.queue}):
             left_out = plural(num_untried, "problem")
             return f"the budget of {amount} is too small: {left_out} got no valid kernel. Raise --budget"
-        if not self._num_handed_out:
+        if not self._allowance.num_used:
             return f"earlier runs have spent the budget of {amount}. Raise --budget to go on"
         return f"the budget of {amount} is spent"
 
@@ -134,7 +124,7 @@ class Guided(Strategy):
         if self._opening.is_waiting:
             return self._opening.queue.popleft() if self._opening.queue else None
         if not self._is_synchronous:
-            if self._num_handed_out >= self._pause_at_handed_out:
+            if self._allowance.num_used >= self._pause_at_handed_out:
                 return None
             if not self._queue and not self._converged_reason:
                 self._queue += self._opening.guesses(_GUESSES_AT_ONCE)
@@ -175,8 +165,8 @@ class Guided(Strategy):
     def _adopt(self, planned: Round) -> None:
         size = self._round_size()
         pairs = list(zip(planned.problem.tolist(), planned.kernel.tolist(), strict=True))
-        if pairs and not self._budget.text:
-            num_measured = self._num_paid_earlier + self._num_observed
+        if pairs and self._allowance.is_unlimited:
+            num_measured = self._allowance.num_used_earlier + self._num_observed
             self._converged_reason = self._stopping.reason_to_stop(planned, size, num_measured)
         refinements = [] if self._converged_reason else pairs
         self._install([*self._opening.last_resorts(size // 4 + 1), *refinements], size)
@@ -184,21 +174,19 @@ class Guided(Strategy):
     def _install(self, ranked: list[Pair], size: int) -> None:
         """The next refit is due after `size` more results; in a replay, after all of these."""
         self._update_planned_pairs()
-        ranked = [pair for pair in ranked if self._unclaimed.is_open(pair)]
-        if self._allowed is not None:
-            ranked = ranked[: self._allowed - self._num_handed_out]
+        ranked = [pair for pair in ranked if self._unclaimed.is_open(pair)][: self._allowance.pairs_left]
         # Sorting keeps a problem's pairs together. Doing it in blocks keeps the best pairs first.
         blocks = [sorted(ranked[start : start + size]) for start in range(0, len(ranked), max(size, 1))]
         self._queue = deque(itertools.chain.from_iterable(blocks))
-        self._refit_at_observed = self._num_observed + (
-            len(ranked) if self._is_synchronous else min(size, len(ranked))
-        )
-        self._pause_at_handed_out = self._num_handed_out + max(size, self._max_pairs_per_fit())
+        num_awaited = len(ranked) if self._is_synchronous else min(size, len(ranked))
+        self._refit_at_observed = self._num_observed + num_awaited
+        self._pause_at_handed_out = self._allowance.num_used + max(size, self._max_pairs_per_fit())
 
     def _round_size(self) -> int:
-        smallest = max(_MIN_ROUND, min(len(self._plan.problems), _MAX_FIRST_ROUND))
+        num_problems = len(self._plan.problems)
+        smallest = max(_MIN_ROUND, min(num_problems, _FEW_PROBLEMS), num_problems // 4)
         # Other sweeps' results do not count: they may be millions, on other problems.
-        return max(smallest, int(_GROWTH * (self._num_paid_earlier + self._num_observed)))
+        return max(smallest, int(_GROWTH * (self._allowance.num_used_earlier + self._num_observed)))
 
     def _max_pairs_per_fit(self) -> int:
         return max(self._round_size(), int(_MAX_SHARE_PER_FIT * self.planned_pairs))
@@ -208,12 +196,5 @@ class Guided(Strategy):
         return (self._num_observed - num_observed_then) / max(time.monotonic() - since, 1e-3)
 
     def _update_planned_pairs(self) -> None:
-        if self._allowed is not None:
-            expected = self._allowed
-        elif self._deadline and self._num_observed:
-            share_of_time = (time.monotonic() - self._started) / (self._deadline - self._started)
-            expected = int(self._num_handed_out / max(share_of_time, 1e-6))
-        else:
-            usual = max(_USUAL_SHARE * self._num_pairs, 2 * len(self._plan.problems))
-            expected = int(max(usual, 1.25 * self._num_handed_out))
-        self.planned_pairs = min(expected, self._num_handed_out + self._unclaimed.total)
+        expected = self._allowance.expected_pairs()
+        self.planned_pairs = min(expected, self._allowance.num_used + self._unclaimed.total)
