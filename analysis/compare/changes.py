@@ -122,8 +122,11 @@ def _judge(base: Contest, new: Contest, threshold_pct: float, *, has_shared_kern
     if before.kernel.lineage == after.kernel.lineage:
         return Change(base, new, verdict, percent, KEPT)
     again = new.entry_of(before.kernel)
-    is_tie = again and again.status == Status.OK and not has_moved(after.time, again.time, threshold_pct)
-    return Change(base, new, verdict, percent, TIE if is_tie else CHANGED)
+    if again is None or again.status != Status.OK:
+        return Change(base, new, verdict, percent, CHANGED)
+    # Its time can be the lower one, if it was left out of the finals.
+    is_behind = change_pct(after.time, again.time) > 0 and has_moved(after.time, again.time, threshold_pct)
+    return Change(base, new, verdict, percent, CHANGED if is_behind else TIE)
 
 
 def _cautions(changes: Sequence[Change], kind: str) -> Iterator[str]:

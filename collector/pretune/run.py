@@ -102,7 +102,7 @@ class Pretune:
         )
         plans = [part.plan for part in run_sweep(database, sweep, observer).plans]
         for plan in plans:
-            rows = np.flatnonzero((plan.state == PairState.MISSING).any(axis=1))
+            rows = np.flatnonzero((plan.state == PairState.MISSING).any(axis=1)).tolist()
             self._unfinished |= {(plan.environment, plan.problems[row]) for row in rows}
         return [plan.environment for plan in plans]
 

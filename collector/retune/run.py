@@ -6,6 +6,7 @@ a repeated command comes to the same ones.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -151,5 +152,5 @@ class Retune:
     def _has_begun(plan: Plan, row: int, before: Contest) -> bool:
         """Its later finals may have put the leaders back within the threshold, yet it must be finished."""
         leaders = {entry.kernel.lineage for entry in before.leaders(NUM_LEADERS)}
-        measured = (plan.kernels[column] for column in np.flatnonzero(plan.state[row] > PairState.MISSING))
+        measured = itertools.compress(plan.kernels, plan.state[row] > PairState.MISSING)
         return any(not kernel.is_baseline and kernel.lineage not in leaders for kernel in measured)

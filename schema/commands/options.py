@@ -18,7 +18,8 @@ DIMENSION = click.IntRange(1, MAX_DIMENSION)
 
 class _Percent(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value.removesuffix("%") if isinstance(value, str) else value, param, ctx)
+        text: Any = str(value).removesuffix("%")
+        number = super().convert(text, param, ctx)
         # NaN is in every range, and would pass every gate.
         return self.fail("give a number.", param, ctx) if math.isnan(number) else number
 
