@@ -20,20 +20,16 @@ from kerneloracle.schema.llm.quantization import Quantization
 _REASONS = {
     ROOFLINE_ONLY: "no data",
     PREDICTED: "only predicted",
-    MEASURED: "not fully measured on the newest stack",
+    MEASURED: "measured only in part, or on an older stack",
 }
 
 
 def sweep_dtype(target: Target, quantization: Quantization) -> str:
     """The quantisation's own type if the built-in kernels run it there, else the one it is unpacked to."""
-    if target.is_cpu:
-        return quantization.dtype if quantization.name in ("fp32", "fp16", "bf16") else "fp32"
-    is_lacking = (
-        target.hardware
-        and target.hardware.peak_tflops
-        and not target.hardware.peak_tflops_for(quantization.dtype)
-    )
-    return quantization.dtype if quantization.is_plain and not is_lacking else "fp16"
+    peaks = target.hardware.peak_tflops if target.hardware else {}
+    if quantization.is_plain and (not peaks or quantization.dtype in peaks):
+        return quantization.dtype
+    return "fp32" if target.is_cpu else "fp16"
 
 
 def sweep_arguments(target: Target, dtype: str, layout: str, db: str | None) -> list[str]:

@@ -57,7 +57,9 @@ class Predictions:
         if self._saved:
             predictor = self._saved
         elif self._database and source:
-            alike = replace(source, op=problem.op, dtype=problem.dtype, layout=problem.layout)
+            # Libraries have separate kernels for batched calls.
+            batch = 1 if problem.dims.get("batch") == 1 else None
+            alike = replace(source, op=problem.op, dtype=problem.dtype, layout=problem.layout, batch=batch)
             on_device = replace(
                 alike, arch=device.arch, num_cus=device.num_cus, product=device.product or None
             )

@@ -18,7 +18,7 @@ from kerneloracle.schema.errors import UsageError
 from kerneloracle.schema.llm.deployment import Deployment
 from kerneloracle.schema.llm.quantization import Quantization, quantization_named
 from kerneloracle.schema.ops import GEMM_LAYOUTS
-from kerneloracle.schema.records import Problem
+from kerneloracle.schema.records import Device, Problem
 from kerneloracle.schema.views import Filters
 
 # Activations times a transposed weight, as torch.nn.Linear runs it.
@@ -44,6 +44,7 @@ def recommend(
         (gemm.m, gemm.n, gemm.k) for batch in deployment.batch_sizes for gemm in deployment.gemms(batch)
     }
     stored = best_source(rows, quantization, needed)
+    device: Device | None
     if stored:
         device, like = stored.device, Problem.from_row(stored.example)
     else:

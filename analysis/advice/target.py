@@ -34,8 +34,9 @@ class Target:
         return self.arch == "cpu"
 
     def peak_tflops(self, quantization: Quantization) -> float | None:
-        published = self.hardware and self.hardware.peak_tflops_for(quantization.dtype, quantization.dtype_b)
-        return self.stated_peak_tflops or published
+        if self.stated_peak_tflops or self.hardware is None:
+            return self.stated_peak_tflops
+        return self.hardware.peak_tflops_for(quantization.dtype, quantization.dtype_b)
 
     def traffic_us(self, num_bytes: float) -> float | None:
         return num_bytes / self.bandwidth_gb_s / 1e3 if self.bandwidth_gb_s else None

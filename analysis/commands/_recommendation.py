@@ -14,7 +14,7 @@ from kerneloracle.analysis.advice.records import (
     Recommendation,
     StepEstimate,
 )
-from kerneloracle.analysis.report.names import short_names
+from kerneloracle.analysis.report.labels import figure, short_names
 from kerneloracle.schema.commands.output import note, print_json, print_rows, say
 
 _GEMM_COLUMNS = ("layer", "m", "n", "k", "calls", "latency_us", "source")
@@ -59,22 +59,12 @@ def _print_text(advice: Recommendation) -> None:
 
 
 def _print_step(step: StepEstimate) -> None:
-    if step.tokens_per_s is None or step.step_us is None:
-        say(f"Batch {step.batch}: no estimate without measurements or a bandwidth")
-    else:
-        rate = f"{_rate(step.tokens_per_s)} tokens/s"
-        sources = Counter(gemm.choice.source for gemm in step.gemms)
-        basis = ", ".join(f"{count} {source}" for source, count in sources.items())
-        verdict = (
-            f"at most {rate} (upper bound: roofline only)"
-            if step.is_upper_bound
-            else f"{rate} (GEMMs: {basis})"
-        )
-        say(f"Batch {step.batch}: {verdict}, {step.step_us / 1e3:,.2f} ms a step")
+    say(f"Batch {step.batch}: {_verdict(step)}")
     if step.roofline_tokens_per_s and step.weight_bound_tokens_per_s:
-        weights = f"{_rate(step.weight_bound_tokens_per_s)} tokens/s for {step.weight_bytes / 1e9:,.2f} GB of weights"
-        cache = f"{_rate(step.roofline_tokens_per_s)} with {step.kv_cache_bytes / 1e9:,.2f} GB of KV cache"
-        say(f"Traffic bound: {weights}, {cache}" if step.kv_cache_bytes else f"Traffic bound: {weights}")
+        bound = f"{figure(step.weight_bound_tokens_per_s)} tokens/s for {_size(step.weight_bytes)} of weights"
+        if step.kv_cache_bytes:
+            bound += f", {figure(step.roofline_tokens_per_s)} with {_size(step.kv_cache_bytes)} of KV cache"
+        say(f"Traffic bound: {bound}")
     if not step.gemms:
         return
     if step.contributors:
@@ -92,9 +82,21 @@ def _print_step(step: StepEstimate) -> None:
             say(f"    then {_alternatives(gemm.choice, names)}")
 
 
+def _verdict(step: StepEstimate) -> str:
+    if step.tokens_per_s is None or step.step_us is None:
+        return "no estimate without measurements or a bandwidth"
+    rate, duration = f"{figure(step.tokens_per_s)} tokens/s", f"{figure(step.step_us / 1e3)} ms a step"
+    if step.is_upper_bound:
+        return f"at most {rate} (upper bound: roofline only), {duration}"
+    sources = Counter(gemm.choice.source for gemm in step.gemms)
+    return (
+        f"{rate} (GEMMs: {', '.join(f'{count} {source}' for source, count in sources.items())}), {duration}"
+    )
+
+
 def _print_experiment(rank: int, experiment: Experiment) -> None:
     saving = (
-        f"about {experiment.expected_saving_us:,.0f} us; "
+        f"about {figure(experiment.expected_saving_us)} us; "
         if experiment.expected_saving_us is not None
         else ""
     )
@@ -106,8 +108,8 @@ def _closing_lines(advice: Recommendation) -> list[str]:
     return [*advice.notes, "The estimate leaves out:", *(f"- {part}" for part in advice.left_out)]
 
 
-def _rate(tokens_per_s: float) -> str:
-    return f"{tokens_per_s:,.0f}" if tokens_per_s >= 100 else f"{tokens_per_s:.3g}"
+def _size(num_bytes: float) -> str:
+    return f"{figure(num_bytes / 1e9)} GB" if num_bytes >= 1e9 else f"{figure(num_bytes / 1e6)} MB"
 
 
 def _step_row(step: StepEstimate) -> dict[str, Any]:

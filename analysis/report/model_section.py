@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kerneloracle.analysis.report.histogram import EFFICIENCY_EDGES_PCT, Histogram, histogram
-from kerneloracle.analysis.report.names import short_names
+from kerneloracle.analysis.report.labels import short_names
 from kerneloracle.schema.database import Database, StorageError
 from kerneloracle.schema.errors import OracleError
 from kerneloracle.schema.views import Filters
@@ -32,7 +32,7 @@ class ModelSection:
     num_oracle_matches: int
     num_failing_picks: int
     efficiencies: Histogram
-    worst: list[dict[str, Any]]
+    worst: list[dict[Any, Any]]
     short_names: dict[str, str]
 
 
@@ -66,7 +66,7 @@ def _section(validation: Validation) -> ModelSection:
         num_problems=len(frame),
         num_left_out=len(everything) - len(frame),
         mean_pct=efficiency_pct.mean(),
-        p10_pct=efficiency_pct.quantile(0.1),
+        p10_pct=float(efficiency_pct.quantile(0.1)),
         num_oracle_matches=int(frame["is_oracle_best"].sum()),
         num_failing_picks=int((efficiency_pct == 0).sum()),
         efficiencies=histogram(efficiency_pct.tolist(), EFFICIENCY_EDGES_PCT, "%"),

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from kerneloracle.analysis.report import axes
+from kerneloracle.analysis.report.labels import figure, percent
 from kerneloracle.analysis.report.scopes import problem_label
 from kerneloracle.schema.records import Device
 from kerneloracle.schema.text import plural
@@ -19,18 +19,6 @@ CONTENT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; 
 
 def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
-
-
-def figure(value: float | None, unit: str = "") -> str:
-    """Three significant digits or the whole part, and a dash for a value that is not known."""
-    if value is None or not math.isfinite(value):
-        return "\N{EN DASH}"
-    decimals = min(max(2 - math.floor(math.log10(abs(value))), 0), 6) if value else 0
-    return f"{value:,.{decimals}f}{unit}"
-
-
-def percent(value: float | None) -> str:
-    return figure(None) if value is None or not math.isfinite(value) else f"{value:,.1f}%"
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kerneloracle.analysis.report.histogram import COVERAGE_EDGES_PCT, SPEEDUP_EDGES, Histogram, histogram
-from kerneloracle.analysis.report.names import short_names
+from kerneloracle.analysis.report.labels import short_names
 from kerneloracle.analysis.report.roofline import Roofline, roofline
 from kerneloracle.analysis.report.scopes import Scope, Winner
 from kerneloracle.analysis.report.winner_map import WinnerMap, kernel_colors, winner_map

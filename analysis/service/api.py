@@ -6,13 +6,16 @@ parameters costs more than a whole lookup.
 
 from __future__ import annotations
 
+import inspect
 import json
+from collections.abc import Callable, Coroutine
 from importlib.metadata import version
 from typing import Any
 
 from anyio import CapacityLimiter
 from anyio.to_thread import run_sync
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 from kerneloracle.analysis.report.overview import running_sweeps
@@ -36,8 +39,16 @@ _PREDICTION_THREADS = 8
 _PARQUET = "application/vnd.apache.parquet"
 
 
+class _DirectRoute(APIRoute):
+    """An async endpoint here takes the request and returns its response, so nothing need stand between."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint if inspect.iscoroutinefunction(self.endpoint) else super().get_route_handler()
+
+
 def api_routes(database: Database, lookup: Lookup) -> APIRouter:
-    router = APIRouter(prefix="/api/v1", responses={"4XX": {"model": Failure, "description": "Refused."}})
+    refusals: dict[int | str, dict[str, Any]] = {"4XX": {"model": Failure, "description": "Refused."}}
+    router = APIRouter(prefix="/api/v1", responses=refusals, route_class=_DirectRoute)
     release = version("kernel-oracle")
     # Threads of their own, so that requests which wait for a fit do not hold up the others.
     predicting = CapacityLimiter(_PREDICTION_THREADS)

@@ -27,7 +27,8 @@ def create_app(database: Database, model_dir: Path | None = None, token: str | N
     app = FastAPI(
         title="Kernel Oracle", version="1", openapi_url="/api/v1/openapi.json", docs_url=None, redoc_url=None
     )
-    app.include_router(api_routes(database, Lookup(database, model_dir)))
+    # Not include_router, whose extra level of matching would slow every lookup.
+    app.router.routes += api_routes(database, Lookup(database, model_dir)).routes
     app.include_router(page_routes(database, model_dir), include_in_schema=False)
     for kind in (Refusal, HTTPException, RequestValidationError, StorageError):
         app.add_exception_handler(kind, _refuse)

@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse
 from sqlalchemy import select
 
 from kerneloracle.analysis.evidence import gather_evidence
-from kerneloracle.analysis.report.names import short_names
+from kerneloracle.analysis.report.labels import short_names
 from kerneloracle.analysis.report.overview import Overview, build_overview, running_sweeps
 from kerneloracle.analysis.report.rendering import render
 from kerneloracle.analysis.service.index import Version, data_version

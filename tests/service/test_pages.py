@@ -60,8 +60,7 @@ def test_the_report_scores_a_selector_on_the_shapes_it_has_not_seen(cli, local_d
     assert page.locator(".worst td").all_inner_texts() == [
         "gemm fp16 rcr 9x64x64",
         "40.0%",
-        "<script>",
-        "torch",
+        "<script>\ntorch",
     ]
 
 

@@ -1,10 +1,23 @@
-"""Kernel names that fit on a line."""
+"""Numbers and kernel names as a reader sees them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 _LONG_NAME = 48
+
+
+def figure(value: float | None, unit: str = "") -> str:
+    """Three significant digits or the whole part, and a dash for a value that is not known."""
+    if value is None or not math.isfinite(value):
+        return "\N{EN DASH}"
+    decimals = min(max(2 - math.floor(math.log10(abs(value))), 0), 6) if value else 0
+    return f"{value:,.{decimals}f}{unit}"
+
+
+def percent(value: float | None) -> str:
+    return figure(None) if value is None or not math.isfinite(value) else f"{value:,.1f}%"
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
