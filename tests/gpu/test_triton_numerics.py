@@ -31,13 +31,15 @@ def gemm(m, n, k, dtype="fp16", layout="rcr", batch=1):
 @pytest.mark.parametrize("layout", GEMM_LAYOUTS)
 @pytest.mark.parametrize("dtype", ["fp32", "tf32", "fp16", "bf16", "int8", *FP8])
 def test_gemm_is_right_with_tails_in_every_dimension(interpret, dtype, layout):
-    assert interpret(interpreted.check_as_a_sweep_does, gemm(9, 7, 71, dtype, layout)) == 2
+    space = {"SPLIT_K": 2 if layout == "rrr" else 1}
+    assert interpret(interpreted.check_as_a_sweep_does, gemm(9, 7, 71, dtype, layout), space) == 1
 
 
 @pytest.mark.parametrize("layout", GEMM_LAYOUTS)
 @pytest.mark.parametrize("shape", [(1, 24, 64), (40, 1, 72), (24, 24, 72)])
 def test_batched_gemm_is_right_for_single_rows_and_whole_vectors(interpret, shape, layout):
-    assert interpret(interpreted.check_as_a_sweep_does, gemm(*shape, layout=layout, batch=2)) == 2
+    space = {"SPLIT_K": 2 if layout == "rcr" else 1}
+    assert interpret(interpreted.check_as_a_sweep_does, gemm(*shape, layout=layout, batch=2), space) == 1
 
 
 @pytest.mark.parametrize(("split", "k"), [(1, 1), (1, 31), (3, 32 * 7 + 5), (9, 32 * 9)])

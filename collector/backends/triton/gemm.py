@@ -15,8 +15,8 @@ from kerneloracle.collector.backends.triton.gemm_space import GEMM_KNOBS, gemm_s
 from kerneloracle.collector.backends.triton.launch import Launch
 from kerneloracle.collector.backends.triton.offline import use_node_cache
 from kerneloracle.collector.family import Config
+from kerneloracle.collector.runner.probe import gpu_device
 from kerneloracle.schema.dtypes import BYTES_PER_ELEMENT, canonical_dtype
-from kerneloracle.schema.hardware import canonical_arch
 from kerneloracle.schema.ops import GEMM_LAYOUTS
 from kerneloracle.schema.records import Device, Problem
 
@@ -124,8 +124,4 @@ def _with_a_contiguous_axis(operand: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _device_of(device: torch.device) -> Device:
-    if device.type == "cpu":
-        return Device("cpu", 1)
-    card = torch.cuda.get_device_properties(device)
-    arch = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
-    return Device(canonical_arch(arch), card.multi_processor_count)
+    return Device("cpu", 1) if device.type == "cpu" else gpu_device(device.index)

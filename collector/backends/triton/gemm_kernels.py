@@ -133,18 +133,21 @@ def gemm(
         step_b = BLOCK_K
 
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32)
+    # Only the base pointers move, which saves a vector addition and a register for each load.
+    next_a, next_b = a, b
     for _ in range(num_steps):
-        total = _multiply_add(tl.load(a + offsets_a), tl.load(b + offsets_b), total, PRECISION)
-        a += step_a
-        b += step_b
+        total = _multiply_add(tl.load(next_a + offsets_a), tl.load(next_b + offsets_b), total, PRECISION)
+        next_a += step_a
+        next_b += step_b
     if HAS_K_TAIL:
+        # Worked out again, because Triton 3.6 crashes on AMD if the loop's pointers are used after it.
+        a += num_steps.to(INDEX) * step_a
+        b += num_steps.to(INDEX) * step_b
         left = tl.where(split == tl.num_programs(1) - 1, k % BLOCK_K, 0)
         inside_a = tl.arange(0, BLOCK_K) < _known_multiple(left, RUN_A if A_IS_ROW_MAJOR else 1)
         inside_b = tl.arange(0, BLOCK_K) < _known_multiple(left, 1 if B_IS_ROW_MAJOR else RUN_B)
-        tail_a, tail_b = (
-            tl.load(a + offsets_a, inside_a[None, :], other=0.0),
-            tl.load(b + offsets_b, inside_b[:, None], other=0.0),
-        )
+        tail_a = tl.load(a + offsets_a, inside_a[None, :], other=0.0)
+        tail_b = tl.load(b + offsets_b, inside_b[:, None], other=0.0)
         total = _multiply_add(tail_a, tail_b, total, PRECISION)
 
     c += split * _known_multiple(split_stride_c, RUN_C)
