@@ -25,10 +25,19 @@ class Answer:
         is_narrow_float = reference.is_floating_point() and reference.dtype != torch.float64
         self._working_dtype = torch.float32 if is_narrow_float else torch.float64
         self._typical = typical or self._root_mean_square() or 1.0
+        # A small output is checked thousands of times, and each torch call costs more than its arithmetic.
+        self._is_one_piece = len(self._pieces) == 1
+        if self._is_one_piece:
+            self._expected = self._pieces[0].to(self._working_dtype)
+            self._sizes = self._expected.abs() + self._typical
 
     def check(self, elements: torch.Tensor) -> float:
         """The worst error in the flat output `elements`. Raises `KernelFailure` if it is too large."""
-        worsts = [self._errors(*pair).max().item() for pair in self._pairs(elements)]
+        if self._is_one_piece:
+            errors = (elements.to(self._working_dtype) - self._expected).abs_().div_(self._sizes)
+            worsts = [errors.max().item()]
+        else:
+            worsts = [self._errors(*pair).max().item() for pair in self._pairs(elements)]
         # NaN is not within any tolerance.
         is_within = all(worst <= self.tolerance for worst in worsts)
         return max(worsts) if is_within else self._check_closely(elements)

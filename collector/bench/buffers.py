@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,16 @@ _INPUT_GUARD = 0xFF
 # A small finite number in every float, so that a stray atomic add changes it.
 _OUTPUT_GUARD = 0x3C
 _WORD_BYTES = 8
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+def _is_same(zone: torch.Tensor, clean: torch.Tensor) -> bool:
+    """For contiguous tensors of one size. On a CPU, `torch.equal` would be a third of a check's time."""
+    if zone.is_cpu:
+        return _memcmp(zone.data_ptr(), clean.data_ptr(), zone.nbytes) == 0
+    return torch.equal(zone, clean)
 
 
 class _Guarded:
@@ -63,7 +74,7 @@ class GuardedInput(_Guarded):
         self.words.copy_(self._loaded)
 
     def is_intact(self) -> bool:
-        return torch.equal(self.words, self._loaded)
+        return _is_same(self.words, self._loaded)
 
     def are_guards_intact(self) -> bool:
         zones = self.memory[:GUARD_BYTES], self.memory[self.data_end :]
@@ -94,8 +105,10 @@ class GuardedOutput(_Guarded):
             self._data_bytes.fill_(0xAA if is_second_kind else 0x55)
 
     def are_guards_intact(self) -> bool:
-        return all(map(torch.equal, self._zones, self._clean_zones))
+        return all(map(_is_same, self._zones, self._clean_zones))
 
     def restore_guards(self) -> None:
+        if self.are_guards_intact():
+            return
         for zone, clean in zip(self._zones, self._clean_zones, strict=True):
             zone.copy_(clean)

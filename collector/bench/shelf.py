@@ -36,8 +36,9 @@ class _Shelf:
     def take(self, problem: Problem) -> Workbench:
         if problem in self._benches and self._benches[problem].is_suspect:
             del self._benches[problem]
-        self._benches[problem] = self._benches.pop(problem, None) or self._build(problem)
-        return self._benches[problem]
+        bench = self._benches.pop(problem) if problem in self._benches else self._build(problem)
+        self._benches[problem] = bench
+        return bench
 
     def _build(self, problem: Problem) -> Workbench:
         if reason := _unsupported_reason(self._session.op, problem):
