@@ -90,7 +90,7 @@ def main():
         assert figures == looped == grouped
         report(
             f"Metrics over {NUM_ROWS:,} rows of {num_problems:,} shapes",
-            f"{ours_s * 1e3:.1f} ms, {loop_s / ours_s:,.0f}x faster than a loop over rows ({loop_s:.1f} s) and "
+            f"{ours_s * 1e3:.1f} ms, {loop_s / ours_s:,.0f}x faster than a loop over rows ({loop_s:.1f} s), "
             f"{grouped_s / ours_s:.0f}x than a loop over groups ({grouped_s:.2f} s)",
             "20x the loop over rows",
             loop_s >= 20 * ours_s,

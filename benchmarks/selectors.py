@@ -95,7 +95,8 @@ def measure(name, files, kinds, scratch):
         }
         print(
             f"{name:12} {kind:8} mean {found['mean']:.2f}%  P10 {found['p10']:.1f}%  "
-            f"{unseen['failing_picks']} failing picks  train {train_s:.1f} s  rank {found['rank_s'] * 1e3:.0f} ms",
+            f"{unseen['failing_picks']} failing picks  train {train_s:.1f} s  "
+            f"rank {found['rank_s'] * 1e3:.0f} ms",
             flush=True,
         )
     figures["gbdt"]["all_pairs_pct"] = coverage_of_all_pairs_pct(scratch / f"{name}.gbdt", test)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kerneloracle.analysis.selection.answers import MEASURED, PREDICTED, Answer, Choice
 from kerneloracle.analysis.selection.calibration import Cases
-from kerneloracle.analysis.selection.dataset import Dataset, Pairs, context_of
+from kerneloracle.analysis.selection.dataset import Context, Dataset, Pairs, context_of
 from kerneloracle.analysis.selection.held_out import known_candidates
 from kerneloracle.analysis.selection.selector import ILLEGAL, SUSPECT, Selector
 from kerneloracle.schema.errors import OracleError
@@ -14,17 +14,18 @@ from kerneloracle.schema.ops import Cost, cost_of
 from kerneloracle.schema.records import Kernel, Problem
 
 _FAR_OCTAVES = 3.0
-_RIVALS_EXPLAINED = 20
+# The pick is explained against the kernels in these places; each costs as much as 100 predictions.
+_EXPLAINED_PLACES = np.array([0, 1, 4, 16])
 
 
 def answer(selector: Selector, problem: Problem, given: Pairs | None, top: int, notes: list[str]) -> Answer:
     training = selector.training
     pairs = known_candidates(training, [problem]) if given is None else given
     if given is None and not len(pairs):
-        covered = sorted({f"{each.dtype} {each.layout}".strip() for each in training.problems})
+        covered = "; ".join(map(_context_text, training.examples_by_context))
         raise OracleError(
-            f"The model knows no kernel for the dtypes, layout and variant of {problem}; it has "
-            f"{', '.join(covered)}. Sweep this kind of problem and train again."
+            f"The model knows no kernel for {_context_text(context_of(problem))}; it has {covered}. "
+            "Sweep this kind of problem and train again."
         )
     pairs = usable_candidates(selector, pairs)
     if not len(pairs):
@@ -45,6 +46,11 @@ def answer(selector: Selector, problem: Problem, given: Pairs | None, top: int, 
     return Answer(
         problem, device, pick.source, pick, tuple(alternatives), tuple(drivers), tuple(notes), distance
     )
+
+
+def _context_text(context: Context) -> str:
+    dtype, dtype_b, dtype_out, layout, variant = context
+    return " ".join(filter(None, [f"{dtype}*{dtype_b}->{dtype_out}", layout, variant.removeprefix("{}")]))
 
 
 def usable_candidates(selector: Selector, pairs: Pairs) -> Pairs:
@@ -98,7 +104,9 @@ def _predicted_choices(
         _choice(pairs.kernels[pairs.kernel[row]], cost, prediction.latency_us[row], PREDICTED, intervals[row])
         for row in order[:top]
     ]
-    return choices, selector.model.explain(pairs.take(order[:_RIVALS_EXPLAINED]))
+    return choices, selector.model.explain(
+        pairs.take(order[_EXPLAINED_PLACES[len(order) > _EXPLAINED_PLACES]])
+    )
 
 
 def _choice(

@@ -13,6 +13,7 @@ import psutil
 Booster = lightgbm.Booster
 _MAX_THREADS = 8
 _ROWS_PER_THREAD = 2_000
+_MIN_ROWS_TO_BAG = 4
 _NUM_DRIVERS = 5
 
 
@@ -34,6 +35,8 @@ def fit_booster(
     common = {"verbosity": -1, "deterministic": True, "force_col_wise": True, "feature_pre_filter": False}
     # The default of three rows a bin would merge the few distinct sizes of a small sweep.
     common |= {"num_threads": _num_threads(len(matrix)), "min_data_in_bin": 1}
+    if len(matrix) < _MIN_ROWS_TO_BAG:
+        settings = {**settings, "boosting": "gbdt", "bagging_freq": 0}
     return lightgbm.train(
         {**common, **settings}, lightgbm.Dataset(matrix, target), num_trees, init_model=earlier
     )

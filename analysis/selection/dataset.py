@@ -39,6 +39,11 @@ class Scope:
     timing: str
     origin: str
 
+    def is_like(self, other: Scope) -> bool:
+        """Whether a selector for one can be scored on the other."""
+        ours, theirs = ((each.device.arch, each.device.num_cus, each.op) for each in (self, other))
+        return ours == theirs
+
     def __str__(self) -> str:
         return f"{self.op} on {self.device}, {self.origin}, timing {self.timing}"
 

@@ -120,5 +120,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for key, member in value.items():
             yield from _members(f"{name}_{key}", member)
-    elif value is not None:
+    elif isinstance(value, int | float | np.number | np.bool_):
         yield name, value
+    elif value is not None:
+        yield name, str(value)

@@ -14,13 +14,12 @@ from kerneloracle.analysis.selection.answers import Answer
 from kerneloracle.analysis.selection.dataset import CONTEXT_FIELDS
 from kerneloracle.analysis.selection.folder import load_model
 from kerneloracle.analysis.selection.loading import load_datasets
-from kerneloracle.analysis.selection.requests import read_candidates, read_problem
-from kerneloracle.analysis.selection.selector import Selector, selector_for
+from kerneloracle.analysis.selection.requests import choose_selector, read_candidates, read_problem
+from kerneloracle.analysis.selection.selector import Selector
 from kerneloracle.analysis.selection.training import train_selector
 from kerneloracle.schema.database import Database
-from kerneloracle.schema.errors import OracleError, UsageError
-from kerneloracle.schema.hardware import canonical_arch
-from kerneloracle.schema.ops import canonical_op, cost_of
+from kerneloracle.schema.errors import UsageError
+from kerneloracle.schema.ops import cost_of
 from kerneloracle.schema.records import Device, Problem
 from kerneloracle.schema.views import Filters
 
@@ -85,41 +84,8 @@ class Predictor:
                 f'A problem is a dict such as {{"m": 16, "n": 4096, "k": 4096}}, not {problem!r}.'
             )
         fields = {**problem, **(vars(device) if device else {})}
-        selector = self._selector(fields)
+        selector = choose_selector(self._selectors, fields)
         return selector, *read_problem(fields, selector)
-
-    def _selector(self, fields: Config) -> Selector:
-        op = fields.get("op") or fields.get("op_type")
-        wanted = {
-            "arch": fields.get("arch") and canonical_arch(fields["arch"]),
-            "num_cus": fields.get("num_cus"),
-            "op": op and canonical_op(op),
-        }
-        keys = dict.fromkeys(
-            (each.scope.device.arch, each.scope.device.num_cus, each.scope.op) for each in self._selectors
-        )
-        matches = [
-            key
-            for key in keys
-            if all(not value or value == has for value, has in zip(wanted.values(), key, strict=True))
-        ]
-        if len(matches) > 1 and not op and "k" in fields:
-            matches = [key for key in matches if key[2] == "gemm"] or matches
-        if len(matches) != 1:
-            covered = "; ".join(f"--arch {arch} --num-cus {num_cus} --op {op}" for arch, num_cus, op in keys)
-            if matches:
-                raise UsageError(f"The model covers several devices or ops. Name one of: {covered}")
-            asked = ", ".join(f"{name} {value}" for name, value in wanted.items() if value)
-            raise OracleError(
-                f"The model was not trained for {asked}. Train one that is; this one covers: {covered}"
-            )
-        arch, num_cus, op = matches[0]
-        device = Device(arch, num_cus, fields.get("product") or "")
-        selector = selector_for(
-            self._selectors, device, op, fields.get("timing") or "", fields.get("origin") or ""
-        )
-        assert selector is not None
-        return selector
 
 
 class DatabasePredictor(Predictor):

@@ -3,71 +3,116 @@
 from __future__ import annotations
 
 import json
-import math
-from collections.abc import Iterable, Mapping
-from numbers import Real
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from kerneloracle.analysis.selection.dataset import CONTEXT_FIELDS, Dataset, Pairs
 from kerneloracle.analysis.selection.kernel_table import KernelTable
-from kerneloracle.analysis.selection.selector import Selector
+from kerneloracle.analysis.selection.selector import Selector, closest_selector
 from kerneloracle.schema.dtypes import canonical_dtype
-from kerneloracle.schema.errors import UsageError
-from kerneloracle.schema.ops import MAX_DIMENSION
+from kerneloracle.schema.errors import OracleError, UsageError
+from kerneloracle.schema.hardware import canonical_arch
+from kerneloracle.schema.ops import MAX_DIMENSION, canonical_op
 from kerneloracle.schema.records import Kernel, Problem, kernel_name
 from kerneloracle.schema.requirements import check_requirements
 
-_NOT_PARAMS = ("kernel_name", "name", "family", "params", "requirements")
+_NOT_PARAMS = {"kernel_name", "name", "family", "params", "requirements"}
+
+
+def choose_selector(selectors: Sequence[Selector], fields: Mapping[str, Any]) -> Selector:
+    """Without an op, the one whose dimensions are given. Of a device's several selectors, one that has
+    the dtypes and layout."""
+    op = fields.get("op") or fields.get("op_type")
+    arch = fields.get("arch")
+    asked = {
+        "arch": arch and canonical_arch(arch),
+        "num_cus": fields.get("num_cus"),
+        "op": op and canonical_op(op),
+    }
+    asked = {name: value for name, value in asked.items() if value}
+    matches = [each for each in selectors if asked.items() <= _flags(each).items()]
+    if not matches:
+        raise OracleError(
+            f"The model was not trained for {', '.join(f'{name} {value}' for name, value in asked.items())}. "
+            f"Train one that is; this one covers: {_as_flags(selectors)}"
+        )
+    given = {str(name).lower() for name in _sizes(fields)} - {"batch"}
+    known = {name for each in matches for name in each.shape_index.dims}
+    matches = [each for each in matches if set(each.shape_index.dims) - {"batch"} == given & known] or matches
+    if any(_flags(each) != _flags(matches[0]) for each in matches):
+        raise UsageError(f"The model covers several devices or ops. Name one of: {_as_flags(matches)}")
+    matches = [each for each in matches if _examples(each, _given_context(fields, each))] or matches
+    return closest_selector(matches, *(fields.get(name) or "" for name in ("product", "timing", "origin")))
+
+
+def _flags(selector: Selector) -> dict[str, Any]:
+    scope = selector.scope
+    return {"arch": scope.device.arch, "num_cus": scope.device.num_cus, "op": scope.op}
+
+
+def _as_flags(selectors: Sequence[Selector]) -> str:
+    texts = ("--arch {arch} --num-cus {num_cus} --op {op}".format(**_flags(each)) for each in selectors)
+    return "; ".join(dict.fromkeys(texts))
+
+
+def _given_context(fields: Mapping[str, Any], selector: Selector) -> dict[str, Any]:
+    arch = selector.scope.device.arch
+    given: dict[str, Any] = {
+        name: canonical_dtype(str(fields[name]), arch)
+        for name in ("dtype", "dtype_b", "dtype_out")
+        if fields.get(name)
+    }
+    if fields.get("layout"):
+        given["layout"] = str(fields["layout"]).lower()
+    if fields.get("variant") is not None:
+        given["variant"] = _as_mapping(fields["variant"], "variant")
+    return given
+
+
+def _examples(selector: Selector, given: Mapping[str, Any]) -> list[Problem]:
+    """A training problem of each context that fits, the commonest first."""
+    examples = selector.training.examples_by_context.values()
+    return [each for each in examples if all(getattr(each, name) == value for name, value in given.items())]
+
+
+def _sizes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {**fields, **_as_mapping(fields.get("dims") or {}, "dims")}
 
 
 def read_problem(fields: Mapping[str, Any], selector: Selector) -> tuple[Problem, list[str]]:
     """Also returns notes on what was assumed: a dtype, layout or variant that is not given is the
     commonest in training."""
-    arch = selector.scope.device.arch
-    given = {name: fields[name] for name in CONTEXT_FIELDS if fields.get(name) is not None}
-    for name in given.keys() - {"variant"}:
-        given[name] = (
-            str(given[name]).lower() if name == "layout" else canonical_dtype(str(given[name]), arch)
-        )
-    if "variant" in given:
-        given["variant"] = _as_mapping(given["variant"], "variant")
-    trained = {
-        context: problem
-        for context, problem in selector.training.examples_by_context.items()
-        if all(getattr(problem, name) == value for name, value in given.items())
-    }
-    example = next(iter(trained.values() or selector.training.examples_by_context.values()))
+    given = _given_context(fields, selector)
+    trained = _examples(selector, given)
+    example = (trained or _examples(selector, {}))[0]
     inherited = CONTEXT_FIELDS if trained else ("dtype", "layout", "variant")
     context = {name: getattr(example, name) for name in inherited} | given
     problem = Problem(selector.scope.op, _read_dims(fields, example), **context)
     assumed = [
         f"{name} {context[name]}"
         for name in ("dtype", "dtype_b", "layout", "variant")
-        if any(getattr(other, name) != getattr(example, name) for other in trained.values())
+        if any(getattr(other, name) != getattr(example, name) for other in trained)
     ]
     return problem, [f"Assumed {', '.join(assumed)}, the commonest in training."] if assumed else []
 
 
 def _read_dims(fields: Mapping[str, Any], example: Problem) -> dict[str, int]:
-    sizes = {**fields, **_as_mapping(fields.get("dims") or {}, "dims")}
+    sizes = _sizes(fields)
     dims = {}
     for name in example.dims:
         size = sizes.get(name, sizes.get(name.upper()))
         if size is None and name != "batch":
             raise UsageError(f"The problem has no {name}. A {example.op} needs {', '.join(example.dims)}.")
         size = 1 if size is None else size
-        if (
-            isinstance(size, bool)
-            or not isinstance(size, Real)
-            or not 0 <= float(size) <= MAX_DIMENSION
-            or size % 1
-        ):
-            raise UsageError(f"{name} must be a whole number, not {size!r}.")
+        is_number = isinstance(size, int | float | np.integer | np.floating) and not isinstance(size, bool)
+        if not is_number or not 0 <= size <= MAX_DIMENSION or size % 1:
+            raise UsageError(f"{name} must be a whole number from 0 to 2^63 - 1, not {size!r}.")
         if size == 0 and example.op == "gemm":
             raise UsageError(f"{name} must be at least 1.")
-        dims[name] = min(math.floor(size), MAX_DIMENSION)
+        dims[name] = int(size)
     return dims
 
 
@@ -106,10 +151,13 @@ def _known_place(config: Mapping[str, Any], known: KernelTable) -> int:
 
 
 def _new_kernel(config: Mapping[str, Any], known: KernelTable) -> Kernel:
-    flat = {name: value for name, value in config.items() if name not in _NOT_PARAMS}
-    values = _as_mapping(config["params"], "params") if "params" in config else flat
-    # A data frame's rows hold NaN for a parameter that does not apply.
-    params = {name: value for name, value in values.items() if value is not None and value == value}
+    values = _as_mapping(config["params"], "params") if "params" in config else config
+    # A data frame's rows hold NaN or NA for a parameter that does not apply.
+    params = {
+        name: value
+        for name, value in values.items()
+        if name not in _NOT_PARAMS and value is not None and value is not pd.NA and value == value
+    }
     family = config.get("family") or known.likeliest_family(params)
     name = str(config.get("kernel_name") or config.get("name") or kernel_name(family, params))
     namesakes = [known[place] for place in known.indexes_by_name.get(name, ())]

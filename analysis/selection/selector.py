@@ -16,7 +16,7 @@ from kerneloracle.analysis.selection.kernel_table import distinct_rules
 from kerneloracle.analysis.selection.legality import Rules, meets_declared_rules, meets_rules
 from kerneloracle.analysis.selection.models.base import Model, Prediction
 from kerneloracle.schema.hardware import roofline_us
-from kerneloracle.schema.records import Device, Origin, Problem
+from kerneloracle.schema.records import Origin, Problem
 
 TRUSTED, SUSPECT, ILLEGAL = 0, 1, 2
 # Wider than the range of any model's scores.
@@ -84,20 +84,16 @@ def demote(score: np.ndarray, tiers: np.ndarray) -> np.ndarray:
     return score - _TIER_GAP * tiers
 
 
-def selector_for(
-    selectors: Sequence[Selector], device: Device, op: str, timing: str = "", origin: str = ""
-) -> Selector | None:
-    """The closest of those for this arch, CU count and op. Left to choose, it prefers measured results."""
+def closest_selector(selectors: Sequence[Selector], product: str, timing: str, origin: str) -> Selector:
+    """Among those of one arch, CU count and op. Left to choose, it prefers measured results, then more."""
 
     def closeness(selector: Selector) -> tuple[int, ...]:
         scope = selector.scope
-        is_same = (scope.device.product == device.product, scope.timing == timing, scope.origin == origin)
+        is_same = (
+            bool(product) and scope.device.product == product,
+            scope.timing == timing,
+            scope.origin == origin,
+        )
         return (*is_same, scope.origin == Origin.MEASURED, len(selector.training.pairs))
 
-    matching = [
-        selector
-        for selector in selectors
-        if (selector.scope.device.arch, selector.scope.device.num_cus) == (device.arch, device.num_cus)
-        and selector.scope.op == op
-    ]
-    return max(matching, key=closeness, default=None)
+    return max(selectors, key=closeness)

@@ -13,7 +13,7 @@ import pandas as pd
 from kerneloracle.analysis.selection import scoring
 from kerneloracle.analysis.selection.dataset import Dataset, Scope
 from kerneloracle.analysis.selection.held_out import PER_SHAPE_COLUMNS, Trial, match_winners, run_trial
-from kerneloracle.analysis.selection.selector import Selector, selector_for
+from kerneloracle.analysis.selection.selector import Selector, closest_selector
 from kerneloracle.analysis.selection.splits import NUM_FOLDS, held_out_masks
 from kerneloracle.analysis.selection.training import fit_selector
 from kerneloracle.schema.errors import OracleError
@@ -68,7 +68,9 @@ def validate_model(selectors: Sequence[Selector], datasets: Sequence[Dataset]) -
     validations = []
     for data in datasets:
         scope = data.scope
-        if selector := selector_for(selectors, scope.device, scope.op, scope.timing, scope.origin):
+        if matching := [each for each in selectors if each.scope.is_like(scope)]:
+            exact = [each for each in matching if each.scope == scope]
+            selector = closest_selector(exact or matching, scope.device.product, scope.timing, scope.origin)
             validations.append(_validate(data.scope, "a saved model", [(selector, data)]))
     if not validations:
         trained, given = ("; ".join(str(each.scope) for each in side) for side in (selectors, datasets))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from kerneloracle.analysis.selection.models.questions import CONTEXT, MULTIPLE
 from kerneloracle.analysis.selection.models.tree import Tree
 from kerneloracle.analysis.selection.models.tree_growing import Node
 from kerneloracle.schema.ops import MAX_DIMENSION
-from kerneloracle.schema.records import Problem
+from kerneloracle.schema.records import Problem, kernel_name
 
 LEAF = "leaf"
 _USUAL_ORDER = ("m", "n", "k")
@@ -68,6 +70,7 @@ def build_tables(data: Dataset, tree: Tree, *, is_limited: bool) -> Tables:
     def key(problem: Problem) -> tuple[int, ...]:
         return (contexts.index(context_of(problem)), *(problem.dims.get(name, 1) for name in dims))
 
+    rows = [_kernel_row(data, kernel, learned[kernel], dims) for kernel in places]
     pairs = data.pairs
     is_usable = np.isin(pairs.kernel, shipped) & meets_declared_rules(pairs)
     score = np.where(is_usable, data.efficiency, 0)
@@ -77,7 +80,7 @@ def build_tables(data: Dataset, tree: Tree, *, is_limited: bool) -> Tables:
     return Tables(
         dims,
         contexts,
-        [_kernel_row(data, kernel, learned[kernel], dims) for kernel in places],
+        _with_distinct_names(rows),
         [_node_row(node, dims, contexts, places) for node in tree.nodes],
         {key(data.problems[pairs.problem[row]]): places[pairs.kernel[row]] for row in best if score[row] > 0},
         sorted(
@@ -85,6 +88,15 @@ def build_tables(data: Dataset, tree: Tree, *, is_limited: bool) -> Tables:
             for row in np.flatnonzero(has_failed)
         ),
     )
+
+
+def _with_distinct_names(rows: Sequence[KernelRow]) -> list[KernelRow]:
+    """Imported tables may give one name to several configs, such as one kernel with two split-K counts."""
+    counts = Counter(row.name for row in rows)
+    return [
+        row._replace(name=kernel_name(row.name, json.loads(row.params_json))) if counts[row.name] > 1 else row
+        for row in rows
+    ]
 
 
 def _kernel_row(data: Dataset, index: int, learned: Rules, dims: Sequence[str]) -> KernelRow:

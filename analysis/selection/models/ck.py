@@ -99,5 +99,7 @@ def _megaflops(pairs: Pairs) -> np.ndarray:
 
 
 def _work(problem: Problem) -> float:
-    """Without a cost formula, the product of the dimensions stands in."""
-    return cost_of(problem).flops or float(np.prod(np.maximum(list(problem.dims.values()), 1), dtype=float))
+    """Without a cost formula, elements a microsecond stand in for TFLOPS."""
+    return cost_of(problem).flops or 1e6 * float(
+        np.prod(np.maximum(list(problem.dims.values()), 1), dtype=float)
+    )

@@ -17,14 +17,14 @@ from kerneloracle.analysis.selection.winners import with_assumed_losers
 _SETTINGS = {
     "boosting": "rf",
     "objective": "l2",
-    "num_leaves": 1023,
+    "num_leaves": 511,
     "min_data_in_leaf": 2,
     "bagging_fraction": 0.63,
     "bagging_freq": 1,
     "feature_fraction_bynode": 0.4,
     "max_bin": 63,
 }
-_NUM_TREES, _DRAFT_TREES = 100, 15
+_NUM_TREES, _DRAFT_TREES = 60, 10
 _MAX_ROWS = 100_000
 # The regressor's target is efficiency to this power, which spends the splits on the fast kernels.
 _POWER = 3
@@ -50,9 +50,9 @@ class Forest(SingleBooster):
         target = (
             (data.efficiency[rows] == 1).astype(float) if is_classifier else data.efficiency[rows] ** _POWER
         )
-        # A bag needs a row.
-        settings = _SETTINGS if len(rows) > 1 else {**_SETTINGS, "boosting": "gbdt", "bagging_freq": 0}
-        return cls(features, fit_booster(settings, features.matrix(data.pairs.take(rows)), target, num_trees))
+        return cls(
+            features, fit_booster(_SETTINGS, features.matrix(data.pairs.take(rows)), target, num_trees)
+        )
 
     def predict(self, pairs: Pairs, best_us: np.ndarray) -> Prediction:
         output = self.output(pairs)

@@ -21,19 +21,22 @@ from kerneloracle.analysis.selection.models.base import Model, Prediction, sampl
 from kerneloracle.analysis.selection.winners import with_assumed_losers
 
 _TREES = {"num_leaves": 31, "min_data_in_leaf": 5, "feature_fraction": 0.4, "max_bin": 63}
+# Without bagging, a feature of the problem can gain exactly 0 at the root, and LightGBM then never tries it.
+_TREES |= {"bagging_fraction": 0.95, "bagging_freq": 1}
 _SCREEN = {**_TREES, "objective": "l2", "learning_rate": 0.15}
 _RISK = {**_TREES, "objective": "binary", "learning_rate": 0.3, "num_leaves": 12, "lambda_l2": 1}
-_RANKER = {**_TREES, "learning_rate": 0.06, "lambda_l2": 1}
-_SCREEN_TREES, _RISK_TREES, _RANKER_TREES = 100, 30, 300
-_SCREEN_ROWS, _DRAFT_ROWS, _RANKER_ROWS = 60_000, 20_000, 200_000
+_RANKER = {**_TREES, "num_leaves": 63, "learning_rate": 0.11, "lambda_l2": 3}
+_SCREEN_TREES, _RISK_TREES, _RANKER_TREES = 100, 30, 220
+_SCREEN_ROWS, _DRAFT_ROWS, _RANKER_ROWS = 40_000, 15_000, 200_000
 _MIN_EFFICIENCY = 0.01
-_MAX_CONTENDERS = 256
+_MIN_CONTENDERS, _MAX_CONTENDERS = 8, 160
 # A contender is expected to reach this share of the efficiency of the screen's favourite.
 _CONTENDER_SHARE = 0.6
 # A kernel that is this much less efficient than another should be picked e times less often.
 _TEMPERATURE = 0.025
-# The ranker's score, in units of efficiency, when it is added to the screen's.
-_RANKER_WEIGHT = 0.05
+# A unit of the ranker's score is worth one temperature of efficiency; it counts ten times the screen's.
+_RANKER_WEIGHT = 10 * _TEMPERATURE
+_OUTSIDER_PENALTY = 1e3
 _BOOSTERS = ("screen", "risk", "ranker")
 
 
@@ -67,7 +70,7 @@ class Gbdt(Model):
 
     def _with_ranker(self, data: Dataset, earlier: Booster | None) -> Gbdt:
         groups = data.pairs.groups
-        limit = min(_MAX_CONTENDERS, max(_RANKER_ROWS // len(data.problems), 8))
+        limit = min(_MAX_CONTENDERS, max(_RANKER_ROWS // len(data.problems), _MIN_CONTENDERS))
         is_contender = _contenders(groups, self._expected_efficiency(data.pairs), limit)
         is_contender[data.oracle_rows] = True
         pairs, efficiency = data.pairs.take(is_contender), data.efficiency[is_contender]
@@ -85,7 +88,7 @@ class Gbdt(Model):
 
     def predict(self, pairs: Pairs, best_us: np.ndarray) -> Prediction:
         efficiency = self._expected_efficiency(pairs)
-        score = efficiency - 1e3
+        score = efficiency - _OUTSIDER_PENALTY
         if self.ranker:
             rows = np.flatnonzero(_contenders(pairs.groups, efficiency, _MAX_CONTENDERS))
             contenders = pairs.take(rows)
@@ -98,9 +101,7 @@ class Gbdt(Model):
 
     def explain(self, pairs: Pairs) -> list[str]:
         matrix = self.features.matrix(pairs)
-        gains = boosting.contributions(self.screen, matrix)
-        if self.ranker:
-            gains = gains + _RANKER_WEIGHT * boosting.contributions(self.ranker, matrix)
+        gains = boosting.contributions(self.ranker or self.screen, matrix)
         return boosting.describe_lead(gains, self.features.describe(matrix[0]))
 
     def importances(self) -> dict[str, float]:
@@ -122,7 +123,7 @@ class Gbdt(Model):
 
 def _contenders(groups: Groups, efficiency: np.ndarray, limit: int) -> np.ndarray:
     is_close = efficiency >= _CONTENDER_SHARE * groups.spread(groups.max(efficiency))
-    return is_close & (groups.ranks(efficiency) < limit)
+    return groups.ranks(efficiency) < np.where(is_close, limit, _MIN_CONTENDERS)
 
 
 def _listwise_loss(groups: Groups, efficiency: np.ndarray) -> Callable[..., tuple[np.ndarray, np.ndarray]]:
