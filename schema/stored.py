@@ -16,7 +16,7 @@ from kerneloracle.schema.records import Device, Environment, Kernel, Problem
 from kerneloracle.schema.store.bulk import select_columns
 from kerneloracle.schema.store.columns import Columns, num_rows, sort_by, take
 from kerneloracle.schema.store.combine import PAIR_KEY
-from kerneloracle.schema.store.ranking import drop_outranked
+from kerneloracle.schema.store.ranking import CONTEST_KEY, drop_outranked
 from kerneloracle.schema.timings import Timings
 from kerneloracle.schema.views import Filters
 
@@ -56,7 +56,7 @@ def stored_timings(connection: Connection, filters: Filters, family: str | None 
     """
     found = (
         _timings(connection, each, each.keys(list(each.problems)), family)
-        for each in _contests(connection, filters)
+        for each in _contests(connection, filters, family)
     )
     return [timings for timings in found if timings is not None]
 
@@ -85,7 +85,7 @@ def _place(problem: Problem) -> tuple[Any, ...]:
     return problem.op, problem.dtype, problem.layout, sizes, sorted(problem.dims.items()), problem.key
 
 
-def _contests(connection: Connection, filters: Filters) -> list[_Contests]:
+def _contests(connection: Connection, filters: Filters, family: str | None = None) -> list[_Contests]:
     source = (
         select(
             *tables.standings.c["environment_id", "problem_id", "kernel_id"],
@@ -99,6 +99,15 @@ def _contests(connection: Connection, filters: Filters) -> list[_Contests]:
         .subquery()
     )
     query = select(source).where(*filters.clauses(source)).order_by(source.c.environment_id)
+    if family is not None:
+        results, kernels = tables.pair_results, tables.kernels
+        if connection.scalar(select(kernels.c.id).filter_by(family=family).limit(1)) is None:
+            return []
+        same_contest = [results.c[name] == source.c[name] for name in CONTEST_KEY]
+        of_family = (
+            select(results).join(kernels, kernels.c.id == results.c.kernel_id).filter_by(family=family)
+        )
+        query = query.where(of_family.where(*same_contest).exists())
     found: list[_Contests] = []
     for row in connection.execute(query).mappings():
         if not found or found[-1].environment_id != row["environment_id"]:

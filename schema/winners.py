@@ -74,20 +74,23 @@ def find_winners(
 def _winners(connection: Connection, timings: Timings, can_run: Callable[[Kernel], bool]) -> Iterable[Winner]:
     is_runnable = np.array([can_run(kernel) for kernel in timings.kernels])[timings.rows["kernel"]]
     is_runnable &= timings.rows["status"] != Status.PRUNED
-    for rows in ranked_rows(take(timings.rows, is_runnable)):
-        if rows["status"][0] != Status.OK:
-            continue
+    ranked = [rows for rows in ranked_rows(take(timings.rows, is_runnable)) if rows["status"][0] == Status.OK]
+    details = _details(connection, {name: np.array([rows[name][0] for rows in ranked]) for name in PAIR_KEY})
+    for rows in ranked:
         kernels = [timings.kernels[index] for index in rows["kernel"].tolist()]
         times = list(map(Time, rows["latency_us"].tolist(), rows["spread_pct"].tolist()))
         problem, rivals = timings.problems[rows["problem"][0]], dict(zip(kernels[1:], times[1:], strict=True))
-        details = _details(connection, {name: rows[name][:1] for name in PAIR_KEY})
-        yield Winner(timings.environment, problem, kernels[0], times[0], details, rivals)
+        own_details = json.loads(details[rows["problem_id"][0]] or "{}")
+        yield Winner(timings.environment, problem, kernels[0], times[0], own_details, rivals)
 
 
-def _details(connection: Connection, pair: Columns) -> dict[str, Any]:
-    attempts = select_columns(connection, tables.measurements, ("id", "status", "details"), pair)
+def _details(connection: Connection, pairs: Columns) -> dict[int, str | None]:
+    """Those of each pair's last good attempt, by problem id."""
+    attempts = select_columns(
+        connection, tables.measurements, ("id", "problem_id", "status", "details"), pairs
+    )
     attempts = sort_by(take(attempts, attempts["status"] == Status.OK), ["id"])
-    return dict(json.loads(attempts["details"][-1] or "{}"))
+    return dict(zip(attempts["problem_id"].tolist(), attempts["details"], strict=True))
 
 
 def is_clear_gain(new: Time, old: Time, margin_pct: float) -> bool:

@@ -50,6 +50,7 @@ _OTHER_COLUMNS = (
     "flops",
     "bytes_moved",
 )
+_JSON_COLUMNS = ("dims", "variant", "params", "requirements")
 _RESERVED_KEYS = frozenset(
     column_key(name)
     for names in (_ENVIRONMENT_COLUMNS, _PROBLEM_COLUMNS, _KERNEL_COLUMNS, _OUTCOME_COLUMNS, _OTHER_COLUMNS)
@@ -77,6 +78,7 @@ def is_vendor_kernel(name: str) -> bool:
 
 def read_canonical(table: Table, assumed: Assumed) -> Attempts:
     table.rename(_ALIASES)
+    _release_plain_columns(table)
     required = ["kernel_name", "dtype", "latency_us" if "latency_us" in table else "latency_ms"]
     table.require(required + _required_dims(table), "a table of timings")
 
@@ -102,6 +104,14 @@ def read_canonical(table: Table, assumed: Assumed) -> Attempts:
     if "is_passed_over" in table:
         attempts.rows = _with_final_round(rows, table.flags("is_passed_over"))
     return attempts
+
+
+def _release_plain_columns(table: Table) -> None:
+    """Our exports put JSON in these columns. In another tool's file they are parameters like any other."""
+    for name in _JSON_COLUMNS:
+        filled = [cell for cell in table.column(name).cells if not cells.is_missing(cell)]
+        if filled and not any(str(cell).lstrip().startswith("{") for cell in filled):
+            table.columns[f"plain{name}"] = table.columns.pop(name)
 
 
 def _required_dims(table: Table) -> list[str]:
@@ -156,12 +166,12 @@ def _kernels(table: Table) -> tuple[np.ndarray, list[Kernel]]:
     keeps_case = table.column("kernel_name").name.islower()
     parameters = {}
     for key, column in table.columns.items():
-        if "params" not in table and is_parameter_column(column.name):
-            parameters[column.name if keeps_case else column.name.lower().replace(" ", "_")] = key
-    for key in parameters.values():
-        column = table.columns[key]
-        table.columns[key] = column._replace(cells=list(map(cells.parameter, column.cells)))
+        if "params" not in table and (is_parameter_column(column.name) or key.startswith("plain")):
+            parameters[column.name if keeps_case else column.name.lower().replace(" ", "_")] = column
     described = [name for name in _KERNEL_COLUMNS if name in table]
+    chosen = {column_key(name): table.column(name) for name in described}
+    for name, column in parameters.items():
+        chosen[column_key(name)] = column._replace(cells=list(map(cells.parameter, column.cells)))
 
     def build(record: dict[str, Any]) -> Kernel:
         own = {name: record.pop(name) for name in described}
@@ -169,7 +179,7 @@ def _kernels(table: Table) -> tuple[np.ndarray, list[Kernel]]:
             record = {name: value for name, value in record.items() if value is not None}
         return _kernel(own, record)
 
-    return table.distinct((*described, *parameters), build)
+    return replace(table, columns=chosen).distinct((*described, *parameters), build)
 
 
 def _kernel(own: Mapping[str, Any], params: dict[str, Any]) -> Kernel:

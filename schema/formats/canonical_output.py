@@ -126,7 +126,8 @@ def _arrays(records: Sequence[dict[str, Any]], columns: dict[str, type]) -> dict
 
 
 def _if_fits(value: Any, kind: type) -> Any:
-    return value if type(value) is kind and (kind is not int or abs(value) < 2**63) else None
+    is_too_large = isinstance(value, int) and abs(value) >= 2**63
+    return value if type(value) is kind and not is_too_large else None
 
 
 def _problem_cells(timings: Timings, problem: Problem) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def ck_kernel(name: str, source_hash: str = "") -> Kernel:
 
 def _requirements(parsed: CkName) -> dict[str, Any]:
     """CK wants whole tiles only along a dimension that is contiguous in some operand and is not padded."""
-    a_order, b_order, c_order = parsed.layout
+    a_order, b_order, c_order = list(parsed.layout)
     contiguous = {
         "k" if a_order == "r" else "m",
         "n" if b_order == "r" else "k",

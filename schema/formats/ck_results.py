@@ -162,7 +162,7 @@ def is_log(source: Source) -> bool:
 def read_log(source: Source, assumed: Assumed) -> Attempts:
     text = "".join(source.lines())
     line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
-    headers = {0: {}} | {
+    headers: dict[int, dict[str, str]] = {0: {}} | {
         match.start(): {key.lower(): value for key, value in re.findall(r"\b(\w+)=(\w+)", match[0])}
         for match in _SHAPE_HEADER.finditer(text)
     }

@@ -35,15 +35,21 @@ _LOG = logging.getLogger(__name__)
 
 _ALIASES = {
     "count": ["counts", "call_count", "calls", "num_calls", "frequency", "freq", "weight"],
+    "batch": ["b", "batch_count", "batch_size"],
     "op": ["op_type"],
     "dtype": ["q_dtype_w"],
 }
 _DESCRIPTIONS = ("op", "dtype", "dtype_b", "dtype_out", "layout", "variant", "dims")
 
 
-def read_shape_files(paths: Sequence[Path], dim_names: Sequence[str] = ("m", "n", "k")) -> list[Shape]:
-    """In order of first appearance, with the counts of repeats summed. `dim_names` are those that a plain
-    table must have. A missing path is an error only if all are missing. What is skipped is logged."""
+def read_shape_files(
+    paths: Sequence[Path],
+    dim_names: Sequence[str] = ("m", "n", "k"),
+    optional_dims: Sequence[str] = ("batch",),
+) -> list[Shape]:
+    """In order of first appearance, with the counts of repeats summed. A plain table must have
+    `dim_names` and may have `optional_dims`. A missing path is an error only if all are missing. What is
+    skipped is logged."""
     present = [path for path in paths if path.exists()] or paths[:1]
     notes = [f"Skipped {path}, which does not exist." for path in paths if path not in present]
     shapes: list[Shape] = []
@@ -51,7 +57,7 @@ def read_shape_files(paths: Sequence[Path], dim_names: Sequence[str] = ("m", "n"
         findings: list[Note] = []
         try:
             source = open_source(path)
-            shapes += _shapes_in(source, dim_names, findings)
+            shapes += _shapes_in(source, dim_names, optional_dims, findings)
         except UnrecognisedFileError as error:
             if is_named:
                 raise
@@ -77,7 +83,9 @@ def _without_repeats(shapes: Iterable[Shape]) -> list[Shape]:
     return list(merged.values())
 
 
-def _shapes_in(source: Source, dim_names: Sequence[str], notes: list[Note]) -> list[Shape]:
+def _shapes_in(
+    source: Source, dim_names: Sequence[str], optional_dims: Sequence[str], notes: list[Note]
+) -> list[Shape]:
     def is_header(keys: Set[str]) -> bool:
         return any(
             keys >= set(map(column_key, names)) for names in (dim_names, "mnk", families.MOE_DIMS, ["dims"])
@@ -88,7 +96,7 @@ def _shapes_in(source: Source, dim_names: Sequence[str], notes: list[Note]) -> l
 
         table = read_parquet(source)
         if is_header(table.columns.keys()):
-            return _table_shapes(table, dim_names, notes)
+            return _table_shapes(table, dim_names, optional_dims, notes)
     elif tunableop.is_tunableop(source):
         return [_blas_shape(entry.call.problem()) for entry in tunableop.entries(source, notes)]
     elif hipblaslt.is_bench_output(source):
@@ -99,7 +107,7 @@ def _shapes_in(source: Source, dim_names: Sequence[str], notes: list[Note]) -> l
             counts[problem] = counts.get(problem, 0) + count
         return [_blas_shape(problem, count) for problem, count in counts.items()]
     elif header := find_header(source, is_header):
-        return _table_shapes(read_delimited(source, header, is_header), dim_names, notes)
+        return _table_shapes(read_delimited(source, header, is_header), dim_names, optional_dims, notes)
     raise UnrecognisedFileError(
         f"{source.path} has no header with the columns {', '.join(dim_names)}, and is not a TunableOp "
         f"file or a hipBLASLt log. Make its first line {','.join(dim_names)}."
@@ -130,9 +138,11 @@ def _shape(problem: Problem) -> Shape:
     )
 
 
-def _table_shapes(table: Table, dim_names: Sequence[str], notes: list[Note]) -> list[Shape]:
+def _table_shapes(
+    table: Table, dim_names: Sequence[str], optional_dims: Sequence[str], notes: list[Note]
+) -> list[Shape]:
     notes += table.notes
-    family = aiter.family_of(table)
+    family = None if "latency_ms" in table else aiter.family_of(table)
     if family and all(name in table for name in family.dim_columns):
         # A profile's stages are parts of one call.
         columns = [name for name in family.key_columns if name in table]
@@ -140,12 +150,14 @@ def _table_shapes(table: Table, dim_names: Sequence[str], notes: list[Note]) -> 
         shapes = list(map(_shape, problems))
         table.rename({"count": _ALIASES["count"]})
     else:
-        table.rename(_ALIASES)
-        if "b" not in dim_names:
-            table.rename({"batch": ["b", "batch_count", "batch_size"]})
-        dims = _dim_columns(table, dim_names)
+        # Any other column, such as a layer's name or a time, says nothing about the shape.
+        required = dim_names if all(name in table for name in dim_names) else "mnk"
+        table.rename(
+            {name: [each for each in others if each not in required] for name, others in _ALIASES.items()}
+        )
         shape_of_row, shapes = table.distinct(
-            (*dims, *_DESCRIPTIONS), lambda record: _plain_shape(record, dims)
+            (*required, *optional_dims, *_DESCRIPTIONS),
+            lambda record: _plain_shape(record, required, optional_dims),
         )
     if "count" not in table:
         return shapes
@@ -154,19 +166,9 @@ def _table_shapes(table: Table, dim_names: Sequence[str], notes: list[Note]) -> 
     return [replace(shape, count=count) for shape, count in zip(shapes, counts.tolist(), strict=True)]
 
 
-def _dim_columns(table: Table, dim_names: Sequence[str]) -> list[str]:
-    """Any other column, such as a layer's name or a time, says nothing about the shape."""
-    names = dim_names if all(name in table for name in dim_names) else "mnk"
-    return [name for name in dict.fromkeys([*names, "batch"]) if name in table]
-
-
-def _plain_shape(record: Mapping[str, Any], dim_names: Sequence[str]) -> Shape:
-    sizes = cells.json_object(record["dims"], "dims")
-    sizes = sizes or {
-        name: record[name] for name in dim_names if name != "batch" or not cells.is_missing(record[name])
-    }
-    if not sizes:
-        raise ValueError("dims is empty")
+def _plain_shape(record: Mapping[str, Any], required: Sequence[str], optional: Sequence[str]) -> Shape:
+    given = [*required, *(name for name in optional if not cells.is_missing(record[name]))]
+    sizes = cells.json_object(record["dims"], "dims") or {name: record[name] for name in given}
     op, dtype, dtype_b, dtype_out, layout = (cells.text(record[name], name, "") for name in _DESCRIPTIONS[:5])
     return Shape(
         {name: cells.size(size, name) for name, size in sizes.items()},

@@ -14,8 +14,10 @@ from kerneloracle.schema.shapes.presets import PRESETS
 from kerneloracle.schema.shapes.shape import Shape
 
 
-def read_shapes(text: str, dim_names: Sequence[str] = ("m", "n", "k")) -> list[Shape]:
-    """`dim_names` are the dimensions that a shape such as 2x3x4 gives, in order."""
+def read_shapes(
+    text: str, dim_names: Sequence[str] = ("m", "n", "k"), optional_dims: Sequence[str] = ("batch",)
+) -> list[Shape]:
+    """`dim_names` are the dimensions that a shape such as 2x3x4 gives, in order. A file may add more."""
     text = text.strip()
     if is_single_shape(text):
         return [parse_single_shape(text, dim_names)]
@@ -29,7 +31,7 @@ def read_shapes(text: str, dim_names: Sequence[str] = ("m", "n", "k")) -> list[S
     if any(map(os.path.exists, paths)):
         from kerneloracle.schema.formats.shape_files import read_shape_files
 
-        return read_shape_files([Path(path) for path in paths], dim_names)
+        return read_shape_files([Path(path) for path in paths], dim_names, optional_dims)
     if "=" in text:
         return parse_grid(text)
     raise UsageError(

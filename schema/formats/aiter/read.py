@@ -74,7 +74,9 @@ def _read(table: Table, assumed: Assumed, family: Family) -> Attempts:
         notes.append(Note(f"it has no q_dtype_w column, so the weights were taken to be {family.dtype}"))
     max_err_ratio = family.max_err_ratio if assumed.max_err_ratio is None else assumed.max_err_ratio
     environments = [completer.on(device) for device in devices]
-    return Attempts("", environments, problems, kernels, columns | _outcomes(table, max_err_ratio), notes)
+    return Attempts(
+        "", environments, problems, kernels, columns | _outcomes(table, family, max_err_ratio), notes
+    )
 
 
 def _device(record: rows.Record, completer: Environments) -> Device:
@@ -82,13 +84,17 @@ def _device(record: rows.Record, completer: Environments) -> Device:
     return completer.device(record["gfx"], record["cu_num"], likely_arch=likely_arch)
 
 
-def _outcomes(table: Table, max_err_ratio: float) -> Columns:
+def _outcomes(table: Table, family: Family, max_err_ratio: float) -> Columns:
     latency_us = table.numbers("us")
     err_ratio = np.fmax.reduce([table.numbers(name) for name in ERROR_COLUMNS])
     status, error = np.full(len(table), Status.OK, object), np.full(len(table), None, object)
     is_wrong = (err_ratio > max_err_ratio) & (latency_us > 0) & np.isfinite(latency_us)
     status[is_wrong] = Status.WRONG_RESULT
     error[is_wrong] = [f"errRatio {ratio:g} is above {max_err_ratio:g}" for ratio in err_ratio[is_wrong]]
+    if "kernelId" in family.result_columns and "kernelName" in table:
+        # The name follows the time, so the time of a row that stops before it may have lost digits.
+        is_cut_short = table.parsed("kernelName", cells.is_missing, bool) & np.isnan(err_ratio)
+        status[is_cut_short], error[is_cut_short] = Status.ERROR, "the row ends before the kernel's name"
     for marker, meaning in ((-1, Status.UNSUPPORTED), (math.inf, Status.TIMEOUT)):
         status[latency_us == marker] = meaning
         error[latency_us == marker] = f"AITER gives the time as {marker}"

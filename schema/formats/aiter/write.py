@@ -13,7 +13,7 @@ from typing import Any
 from kerneloracle.schema.database import Database
 from kerneloracle.schema.errors import OracleError
 from kerneloracle.schema.formats.aiter import read, rows
-from kerneloracle.schema.formats.aiter.families import Family, arch_inferred_from
+from kerneloracle.schema.formats.aiter.families import MOE_DIMS, Family, arch_inferred_from
 from kerneloracle.schema.formats.reading.audit import audit
 from kerneloracle.schema.formats.reading.delimited import find_header, read_delimited
 from kerneloracle.schema.formats.reading.devices import Assumed
@@ -84,6 +84,7 @@ def load_table(family: Family, path: Path | None = None) -> TunedTable:
             f"{path} is not a tuned AITER table. Its header should be {','.join(family.header)}."
         )
     table = read_delimited(source, header, read.is_header)
+    table.require(["cu_num"], "a tuned AITER table")
     shown = read.family_of(table)
     if shown not in (None, family):
         raise OracleError(f"{path} is not a table of {family.name}. Merge into a {family.file_name} instead.")
@@ -114,7 +115,7 @@ def load_table(family: Family, path: Path | None = None) -> TunedTable:
 
 def merge(table: TunedTable, winners: Sequence[Winner], margin_pct: float = DEFAULT_MARGIN_PCT) -> None:
     """Rows stay where they are, so that a diff shows only what changed. New ones follow, in AITER's order."""
-    for winner in sorted(winners, key=lambda winner: _order(table.family, winner)):
+    for winner in sorted(winners, key=_order):
         incumbent = table.rows.get(_key(winner))
         if incumbent is not None and not _beats(winner, incumbent, margin_pct):
             table.kept += 1
@@ -131,10 +132,10 @@ def merge(table: TunedTable, winners: Sequence[Winner], margin_pct: float = DEFA
             )
 
 
-def _order(family: Family, winner: Winner) -> tuple[Any, ...]:
-    key = rows.key_of(family, winner.problem) or {}
-    first = [key[name] for name in ("B", "N", "M") if name in key]
-    return (*_key(winner)[:2], *first, *key.values())
+def _order(winner: Winner) -> tuple[Any, ...]:
+    arch, num_cus, problem = _key(winner)
+    sizes = [problem.dims.get(name, 0) for name in ("batch", "n", "m", "k", *MOE_DIMS)]
+    return arch, num_cus, sizes, problem.dtype, problem.key
 
 
 def _beats(winner: Winner, incumbent: Row, margin_pct: float) -> bool:

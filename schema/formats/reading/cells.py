@@ -15,7 +15,7 @@ MISSING_WORDS = frozenset({"", "null", "none", "nan", "n/a", "na", "#n/a", "<na>
 _TRUE_WORDS = frozenset({"true", "t", "yes", "y", "1", "1.0"})
 _FALSE_WORDS = frozenset({"false", "f", "no", "n", "0", "0.0"})
 _WHOLE = re.compile(r"([+-]?[0-9]{1,19})(?:[.,]0{1,2}|\.0{4,})?")
-_GROUPED_WHOLE = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:[,' \xa0\u202f][0-9]{3}){1,6}")
+_GROUPED_WHOLE = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:[,' \u202f][0-9]{3}){1,6}")
 _SCIENTIFIC = re.compile(r"[0-9]+(?:\.[0-9]+)?[eE]\+?[0-9]{1,2}")
 _DECIMAL = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
@@ -94,7 +94,7 @@ def number(cell: object, name: str, mark: str | None = None) -> float:
     """NaN for an empty cell. 5% is 0.05. `mark` is the column's decimal mark, where that is known."""
     if is_missing(cell):
         return math.nan
-    digits = re.sub("[ '\xa0\u202f]", "", str(cell).strip()).replace("\u2212", "-")
+    digits = re.sub("[ '\u202f]", "", str(cell).strip()).replace("\u2212", "-")
     if mark is None and _MAY_BE_THOUSANDS.fullmatch(digits):
         raise ValueError(f"the comma in {name} {shown(cell)} may mark thousands or decimals; write a point")
     mark = mark or decimal_mark([digits]) or "."

@@ -18,6 +18,8 @@ from kerneloracle.schema.text import unescape_cell
 
 SEPARATORS = ",;\t| "
 MAX_LINES_ABOVE_HEADER = 200
+_MAX_CHARACTERS_ABOVE_HEADER = 2**20
+_SUMMARY_WORDS = ("total", "totals", "grand total", "subtotal")
 _ROWS_PER_CHUNK = 5_000
 
 # Given the `column_key` of every cell in a row.
@@ -38,7 +40,11 @@ def split_line(line: str, separator: str) -> list[str]:
 
 
 def find_header(source: Source, is_header: HeaderTest) -> Header | None:
+    num_characters = 0
     for number, line in enumerate(itertools.islice(source.lines(), MAX_LINES_ABOVE_HEADER), 1):
+        if num_characters > _MAX_CHARACTERS_ABOVE_HEADER:
+            break
+        num_characters += len(line)
         for separator in SEPARATORS:
             names = _header_names(split_line(line, separator))
             keys = set(map(column_key, names)) - {""}
@@ -78,13 +84,16 @@ def read_delimited(source: Source, header: Header, is_header: HeaderTest) -> Tab
                 continue
         if row[0].startswith("#"):
             continue
+        if row[0].strip(" :").lower() in _SUMMARY_WORDS:
+            remarks.append(line)
+            continue
         if is_unterminated and len(row) - (row[-1] == "" and len(row) < builder.width) < usual_width:
             notes.append(torn_line_note(line))
             continue
         usual_width = min(len(row), builder.width)
         builder.add(line, row)
     if remarks:
-        notes.append(Note("of plain text among the data, skipped", np.array(remarks)))
+        notes.append(Note("of plain text or totals among the data, skipped", np.array(remarks)))
     return builder.finish(notes)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,9 @@ MAX_ROWS = 50_000_000
 MAX_COLUMNS = 1_000
 # Tables of long, repeated kernel names shrink about 100 times, and nothing shrinks more than 1,030 times.
 MAX_GZIP_RATIO = 500
-_CHUNK_BYTES = 64 * 2**20
+_CHUNK_BYTES = 2**22
+_ALWAYS_UNPACKED_BYTES = 2**26
+_COLOUR_CODE = re.compile(rb"\x1b\[[0-9;]{0,20}m")
 _WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -106,7 +109,7 @@ def _read_up_to(stream: io.BufferedIOBase, limit_bytes: int) -> bytes | None:
 
 
 def _unpacked(path: Path, packed: bytes) -> bytes | None:
-    limit_bytes = min(MAX_FILE_BYTES, max(_CHUNK_BYTES, MAX_GZIP_RATIO * len(packed)))
+    limit_bytes = min(MAX_FILE_BYTES, max(_ALWAYS_UNPACKED_BYTES, MAX_GZIP_RATIO * len(packed)))
     try:
         return _read_up_to(gzip.GzipFile(fileobj=io.BytesIO(packed)), limit_bytes)
     except (OSError, EOFError, zlib.error) as error:
@@ -123,12 +126,18 @@ def _as_utf8(path: Path, data: bytes) -> bytes:
         data = data.decode("utf-16", errors="replace").encode()
     data = data.rstrip(b"\0\x1a")  # what a crash, or DOS, leaves at the end
     if b"\0" in data:
-        raise UnrecognisedFileError(f"{path} is neither text nor Parquet. Save it as CSV in UTF-8.")
+        line = data.count(b"\n", 0, data.index(b"\0")) + 1
+        kind = OracleError if line > 2 else UnrecognisedFileError
+        raise kind(
+            f"{path} is not Parquet, and line {line} is not text: it has a NUL byte. Save it as UTF-8."
+        )
+    if b"\x1b" in data:
+        data = _COLOUR_CODE.sub(b"", data)
     if data.isascii():
         return data
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(data)  # tolerates a torn last character
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
-    # Concatenated files have a byte order mark each.
-    return text.replace("\ufeff", "").encode()
+    # Concatenated files have a byte order mark each, and text copied from a web page has no-break spaces.
+    return text.replace("\ufeff", "").replace("\xa0", " ").encode()

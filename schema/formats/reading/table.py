@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from kerneloracle.schema.formats.reading.source import Source
 Built = TypeVar("Built")
 
 
+@lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """Names match whatever their case and punctuation: errRatio is err_ratio, latency(ms) is latency_ms."""
     return re.sub(r"[\s_\-()]", "", name).lower()
