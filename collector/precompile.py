@@ -81,7 +81,7 @@ class Builder:
     def build_all(
         self, binaries: Sequence[Binary], num_processes: int, on_built: Callable[[], None]
     ) -> list[Build]:
-        zygote = Zygote({**os.environ, **masks.NO_GPUS, "OMP_NUM_THREADS": "1"})
+        zygote = Zygote({**os.environ, **masks.NO_GPUS, "OMP_NUM_THREADS": "1"}, ("torch", "triton"))
         threads = ThreadPoolExecutor(num_processes, "compile")
         try:
             futures = [threads.submit(self._build, zygote, binary) for binary in binaries]
