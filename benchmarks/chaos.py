@@ -87,7 +87,8 @@ def audit(log):
         }
         (duplicated,) = database.execute(
             "SELECT count(*) FROM (SELECT 1 FROM measurements WHERE purpose = 'search' AND NOT is_void "
-            "AND status IN ('ok', 'wrong_result') GROUP BY environment_id, problem_id, kernel_id HAVING count(*) > 1)"
+            "AND status IN ('ok', 'wrong_result') "
+            "GROUP BY environment_id, problem_id, kernel_id HAVING count(*) > 1)"
         ).fetchone()
     finished = {(line.m, line.index) for line in log}
     planned = [(m, index) for m in range(1, NUM_SHAPES + 1) for index in range(NUM_KERNELS)]
@@ -115,9 +116,8 @@ def main():
         finally:
             chaos.driver.process.kill()
         faults = audit(stand_ins.log())
-        print(
-            f"{NUM_SHAPES * NUM_KERNELS:,} pairs in {time.monotonic() - started:.0f} s; kills: {dict(chaos.kills)}"
-        )
+        elapsed_s = time.monotonic() - started
+        print(f"{NUM_SHAPES * NUM_KERNELS:,} pairs in {elapsed_s:.0f} s; kills: {dict(chaos.kills)}")
         print(
             f"The kernels logged {stand_ins.num_logged():,} runs, control runs and redone pairs among them."
         )

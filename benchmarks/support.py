@@ -27,7 +27,7 @@ def timing_files(data, name):
 
 
 def each_database(folder, count=1):
-    """Yields a kind of database and `count` places for new ones. PostgreSQL runs with its default durability."""
+    """Yields a kind of database and `count` places for new ones. PostgreSQL has its default durability."""
     from tests.support.postgres import PostgresServer
 
     yield "SQLite", *(f"{folder}/results{number}.db" for number in range(count))

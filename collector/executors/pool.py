@@ -136,7 +136,8 @@ class Pool:
         if slot.is_gpu and any(other.info.card == info.card for other in self.workers.values()):
             self._benched[slot] = handle
             self._report_fault(
-                f"Two workers were given the card {info.card}; using one. Check the masks with `collector doctor`."
+                f"Two workers were given the card {info.card}; using one. "
+                "Check the masks with `collector doctor`."
             )
             return None
         for warning in info.warnings:
@@ -154,7 +155,8 @@ class Pool:
             return
         if self._starting:
             raise OracleError(
-                f"No worker started in {_START_WAIT_S:.0f} s. See with `ray status` whether other jobs hold the devices."
+                f"No worker started in {_START_WAIT_S:.0f} s. "
+                "See with `ray status` whether other jobs hold the devices."
             )
         if self._last_fault:
             raise NoWorkersLeft(f"No usable device is left. {self._last_fault}")

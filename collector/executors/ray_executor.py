@@ -1,4 +1,4 @@
-"""One Ray actor for each device. Import this through `pool.make_executor`, which sets the environment first."""
+"""One Ray actor for each device. Import this through `pool.make_executor`, which sets variables first."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ from kerneloracle.schema.errors import OracleError
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Results travel as return values; the object store only ever holds a plan's kernel list.
 _OBJECT_STORE_BYTES = 256 * 2**20
-_AMDSMI_ADVICE = "Ray finds AMD GPUs through the amdsmi package: install it there and restart Ray, or start Ray with --num-gpus."
+_AMDSMI_ADVICE = (
+    "Ray finds AMD GPUs through the amdsmi package: install it there and restart Ray, or start Ray with "
+    "--num-gpus."
+)
 
 
 class _Actor:
@@ -114,8 +117,8 @@ class ClusterRay(Executor):
             ray.init(address=placement.address, **_QUIET)
         except Exception as error:
             raise OracleError(
-                f"Cannot join the Ray cluster at {placement.address}: {str(error).strip()} Check the address, and "
-                "that RAY_AUTH_TOKEN or ~/.ray/auth_token holds the cluster's token."
+                f"Cannot join the Ray cluster at {placement.address}: {str(error).strip()} "
+                "Check the address, and that RAY_AUTH_TOKEN or ~/.ray/auth_token holds the cluster's token."
             ) from error
         nodes = _live_nodes()
         has_gpus = any(node["Resources"].get("GPU") for node in nodes)

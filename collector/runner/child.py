@@ -22,6 +22,11 @@ from kerneloracle.collector.runner.measuring import storable
 from kerneloracle.collector.runner.messages import Failure
 from kerneloracle.schema.records import Status
 
+# The working folder is left off the path, so that a user's `random.py` shadows nothing.
+_ZYGOTE_SCRIPT = (
+    "import sys; del sys.path[0]; from kerneloracle.collector.runner import zygote; "
+    "zygote.main(*sys.argv[1:])"
+)
 _POLL_INTERVAL_MS = 50
 _OUTPUT_TAIL_BYTES = 1500
 # A process stuck in a GPU driver cannot be killed; do not wait for it for ever.
@@ -38,11 +43,9 @@ class Zygote:
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
-        # The working folder is left off the path, so that a user's `random.py` shadows nothing.
-        script = "import sys; del sys.path[0]; import kerneloracle.collector.runner.zygote as z; z.main(*sys.argv[1:])"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", script, str(theirs.fileno()), *self._preloaded],
+                [sys.executable, "-u", "-c", _ZYGOTE_SCRIPT, str(theirs.fileno()), *self._preloaded],
                 env=self._environ,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

@@ -59,7 +59,8 @@ class Isolator:
         self.info = self.info or info
         if (info.hardware_id, info.stack) != (self.info.hardware_id, self.info.stack):
             raise OracleError(
-                f"It now finds {info.card} with {info.stack}, where it had {self.info.card} with {self.info.stack}."
+                f"It now finds {info.card} with {info.stack}, "
+                f"where it had {self.info.card} with {self.info.stack}."
             )
         return self._child
 

@@ -6,13 +6,13 @@ import json
 import os
 import platform
 import re
-import shlex
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from kerneloracle.collector.backends.c.compiler import find_compiler
 from kerneloracle.collector.runner import masks
 from kerneloracle.schema.errors import OracleError
 from kerneloracle.schema.hardware import canonical_arch
@@ -33,7 +33,8 @@ def probe_cpu() -> Card:
     """One core is one device."""
     model = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     device = Device("cpu", 1, model[1].strip() if model else platform.machine())
-    stack = ", ".join(filter(None, [_package("torch"), _compiler()]))
+    compiler = find_compiler()
+    stack = ", ".join(filter(None, [_package("torch"), compiler and compiler.version]))
     return Card(device, f"core {min(os.sched_getaffinity(0))}", stack)
 
 
@@ -120,14 +121,6 @@ def _triton() -> str:
     except ImportError:
         return ""
     return f"triton {triton.__version__}"
-
-
-def _compiler() -> str:
-    command = [*shlex.split(os.environ.get("CC") or "cc"), "--version"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.partition("\n")[0]
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
 
 
 def _gpu_driver() -> str:

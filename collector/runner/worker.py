@@ -63,7 +63,7 @@ class Worker:
         self._plans[plan] = problems, kernels
 
     def exchange(self, jobs: Sequence[Job], linger_s: float) -> list[Outcome]:
-        """Queue `jobs`, and return the outcomes that are ready after `linger_s`, or once half the queue is done."""
+        """Queue `jobs`, and return what is done after `linger_s`, or as soon as half the queue is."""
         queued = [(job, self._start_builds(job)) for job in jobs]
         with self._wants_jobs:
             self._queue.extend(queued)
@@ -76,7 +76,7 @@ class Worker:
         return outcomes
 
     def run_function(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call an importable function in the child, which sees only this device. The function keeps its own deadline."""
+        """Call an importable function in the child, which sees only this device. There is no deadline."""
         answer = self._isolator.child().call("run_function", function, *arguments, timeout_s=float("inf"))
         if isinstance(answer, Failure):
             raise OracleError(answer.message)

@@ -31,7 +31,8 @@ class StoredPair:
             if problems and kernels:
                 return cls(Problem.from_row(problems[0]), kernels[0]["lineage"])
         raise UsageError(
-            f"{database.name} has no pair {reference}. Write PROBLEM_ID:KERNEL_ID, as `collector status` prints it."
+            f"{database.name} has no pair {reference}. "
+            "Write PROBLEM_ID:KERNEL_ID, as `collector status` prints it."
         )
 
 

@@ -80,8 +80,13 @@ class Driver:
         return is_staffed or self._pool.is_starting or not self._lanes
 
     def _tick(self) -> None:
-        for worker in self._pool.poll():
-            self._open_lane(worker)
+        if workers := self._pool.poll():
+            cards = [(worker.info.host, worker.info.hardware_id) for worker in workers]
+            card_ids = self._writer.transact(
+                lambda connection: [catalog.card_id(connection, *card) for card in cards]
+            )
+            for worker, card_id in zip(workers, card_ids, strict=True):
+                self._open_lane(worker, card_id)
         for lane in list(self._lanes):
             if not lane.is_exchanging:
                 self._feed(lane)
@@ -99,15 +104,11 @@ class Driver:
         if self.campaigns:
             self._observer.progress(done, max(done, planned))
 
-    def _open_lane(self, worker: ReadyWorker) -> None:
+    def _open_lane(self, worker: ReadyWorker, card_id: int) -> None:
         campaigns = {campaign.number: campaign for campaign in self._campaigns_for(worker.info)}
         self.campaigns |= campaigns
         for campaign in campaigns.values():
             worker.call("load_plan", campaign.number, campaign.plan.problems, campaign.kernels)
-        info = worker.info
-        card_id = self._writer.transact(
-            lambda connection: catalog.card_id(connection, info.host, info.hardware_id)
-        )
         self._lanes.append(Lane(worker, card_id, campaigns))
         self._joined_at[self._lanes[-1]] = time.monotonic()
 
@@ -117,8 +118,8 @@ class Driver:
         self._present_s += time.monotonic() - self._joined_at.pop(lane)
         if lane.control and lane.control.drift_pct > DRIFT_FLAG_PCT:
             self._observer.note(
-                f"The control kernel on {lane.worker.info.card} showed {lane.control.drift_pct:.0f}% drift. Winners "
-                "were timed again side by side; other figures from this card are that uncertain."
+                f"The control kernel on {lane.worker.info.card} showed {lane.control.drift_pct:.0f}% drift. "
+                "Winners were timed again side by side; other figures from this card are that uncertain."
             )
 
     def _feed(self, lane: Lane) -> None:

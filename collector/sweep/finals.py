@@ -30,7 +30,7 @@ class Finals:
         return tuple(sorted({*_fastest(latency_us, _SURE_FINALISTS), *close, *self._invited}))
 
     def next_round(self, entrants: Sequence[int], attempts: Sequence[Attempt]) -> tuple[int, ...]:
-        """Empty when done. Another round is held if a kernel outside this one may be faster than its winner."""
+        """Empty when done. Another round is held if a kernel outside this one may beat its winner."""
         timed = sorted(
             (attempt for attempt in attempts if attempt.status == Status.OK), key=lambda a: a.latency_us
         )

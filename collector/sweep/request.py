@@ -37,8 +37,8 @@ class Placement:
         listing = ", ".join(f"{count} x {device}" for device, count in Counter(found).items())
         where = "The cluster has" if self.address else "This machine has"
         return (
-            f"There is no device {wanted}. {where}: {listing or 'cpu only'}. Choose one of these with --arch, join "
-            "a cluster that has it with --address, or see the plan with --dry-run."
+            f"There is no device {wanted}. {where}: {listing or 'cpu only'}. Choose one of these with "
+            "--arch, join a cluster that has it with --address, or see the plan with --dry-run."
         )
 
 

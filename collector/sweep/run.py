@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from kerneloracle.collector.backends.base import Backend
@@ -48,6 +50,17 @@ def run_inline(
     )
 
 
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """A driver makes millions of small tuples and no cycles; by default they are scanned over and over."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class Sweep(SweepObserver):
     """Owns a run's row in the database and its campaigns. It passes each note on once, and keeps it."""
 
@@ -84,7 +97,8 @@ class Sweep(SweepObserver):
             setup = WorkerSetup(request.backends, request.timeout_s, request.cache, secrets.token_hex(8))
             pool = Pool(start_executor(), request.placement, setup, self.note)
             driver = Driver(pool, self._writer, campaigns_for, self)
-            driver.run()
+            with _rare_garbage_collection():
+                driver.run()
             plans = [campaign.report() for campaign in self._campaigns]
             report = SweepReport(
                 self._writer.run_id, plans, time.monotonic() - started, driver.busy_pct, self._notes

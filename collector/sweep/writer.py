@@ -58,9 +58,7 @@ class Writer:
             except StorageError as error:
                 if not error.is_transient or time.monotonic() > deadline:
                     raise
-                self._note(
-                    f"{self._database.name} did not answer; retrying for up to {OUTAGE_LIMIT_S:.0f} s."
-                )
+                self._note(f"{self._database.name} did not answer; retrying for {OUTAGE_LIMIT_S:.0f} s.")
                 time.sleep(_RETRY_INTERVAL_S)
 
     def add(self, rows: list[Row]) -> None:

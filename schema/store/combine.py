@@ -11,7 +11,7 @@ PAIR_KEY = ("environment_id", "problem_id", "kernel_id")
 
 
 def combine_attempts(attempts: Columns) -> Columns:
-    """`attempts` are those that count, sorted by pair and id. The result has the columns of `pair_results`."""
+    """`attempts` are those that count, sorted by pair and id. Returns rows of `pair_results`."""
     starts = group_starts(*(attempts[name] for name in PAIR_KEY))
     length = len(attempts["id"])
     pair = group_of_row(starts, length)
