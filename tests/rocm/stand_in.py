@@ -33,10 +33,11 @@ import time
 import torch
 
 
-def _finish(x, weight, out, kernel_id, delay_s=0.0):
+def _finish(x, weight, out, kernel_id, is_slow=False):
     if kernel_id == 3:
         raise RuntimeError("This GEMM is not supported!")
-    time.sleep(delay_s + 0.004 * (kernel_id == 0))
+    if is_slow or kernel_id == 0:
+        time.sleep(0.004)
     return out.copy_(x @ weight.T)
 
 
@@ -47,18 +48,18 @@ def gemm_a8w8_tune(XQ, WQ, x_scale, w_scale, Out, kernelId, splitK):
     return _finish(XQ.float() * x_scale.view(-1, 1), weight, Out, kernelId)
 
 
-def _blockscale(XQ, WQ, x_scale, w_scale, Out, kernel_id, delay_s):
+def _blockscale(XQ, WQ, x_scale, w_scale, Out, kernel_id, is_slow):
     rows, depth = torch.arange(WQ.shape[0]) // 128, torch.arange(WQ.shape[1]) // 128
     weight = WQ.float() * (1 if kernel_id == 2 else w_scale[rows][:, depth])
-    return _finish(XQ.float() * x_scale[:, depth], weight, Out, kernel_id, delay_s)
+    return _finish(XQ.float() * x_scale[:, depth], weight, Out, kernel_id, is_slow)
 
 
 def gemm_a8w8_blockscale_tune(XQ, WQ, x_scale, w_scale, Out, kernelId, splitK):
-    return _blockscale(XQ, WQ, x_scale, w_scale, Out, kernelId, 0.004)
+    return _blockscale(XQ, WQ, x_scale, w_scale, Out, kernelId, True)
 
 
 def gemm_a8w8_blockscale_cktile_tune(XQ, WQ, x_scale, w_scale, Out, kernelId, splitK):
-    return _blockscale(XQ, WQ, x_scale, w_scale, Out, kernelId, 0.0)
+    return _blockscale(XQ, WQ, x_scale, w_scale, Out, kernelId, False)
 """
 
 LISTING = """
