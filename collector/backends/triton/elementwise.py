@@ -10,7 +10,7 @@ from kerneloracle.collector.backends.triton import chips
 from kerneloracle.collector.backends.triton.family import TritonFamily
 from kerneloracle.collector.backends.triton.launch import Buffer, Launch, ceil_div, longest_run, needs_64_bits
 from kerneloracle.collector.backends.triton.offline import use_node_cache
-from kerneloracle.collector.backends.triton.space import Knob, expand, powers_of_two
+from kerneloracle.collector.backends.triton.space import Grid, Knob, expand, powers_of_two
 from kerneloracle.collector.family import Config
 from kerneloracle.collector.ops.elementwise import ELEMENTWISE_DTYPES, broadcast_of
 from kerneloracle.schema.ops import BROADCASTS
@@ -42,7 +42,7 @@ class TritonElementwise(TritonFamily):
             per_thread = {DIRECT: [1], EXPLICIT_PARALLEL: [8] if device.is_cpu else [4, 8, 16, 32]}
             for strategy, counts in per_thread.items():
                 sizes = [threads * count for count in counts]
-                grid = {"strategy": [strategy], "block_size": sizes, "num_warps": [num_warps]}
+                grid: Grid = {"strategy": [strategy], "block_size": sizes, "num_warps": [num_warps]}
                 configs += expand(grid, self.knobs, device)
         return configs
 

@@ -54,7 +54,7 @@ class UserSpace:
     def __init__(self, document: object, knobs: Knobs) -> None:
         self._knobs = knobs
         self._replaces = isinstance(document, list)
-        entries = document if isinstance(document, list) else [document]
+        entries: list[Any] = document if isinstance(document, list) else [document]
         if not entries or not all(isinstance(entry, Mapping) for entry in entries):
             raise UsageError(
                 'The --space file must hold an object, such as {"num_warps": [4, 8]}, to narrow the built-in '
