@@ -9,10 +9,11 @@ import json
 import statistics
 import subprocess
 import tempfile
+import time
 
 import torch
 
-from benchmarks.support import BIN, seconds
+from benchmarks.support import BIN
 from kerneloracle.schema.llm.description import read_description
 
 MODEL = "smollm2-135m,batch=1|8|32"
@@ -54,11 +55,15 @@ def linear_layers(model):
 def real_ms(layers, batch):
     inputs = {layer.in_features: torch.randn(batch, layer.in_features) for layer in layers}
 
-    def step():
+    def step_s():
+        # CPU time: a step is long enough to be interrupted on a busy machine, where most single GEMMs are
+        # not.
+        started = time.process_time()
         for layer in layers:
             layer(inputs[layer.in_features])
+        return time.process_time() - started
 
-    return 1e3 * statistics.median(seconds(step) for _ in range(STEPS))
+    return 1e3 * statistics.median(step_s() for _ in range(STEPS))
 
 
 def main():
