@@ -113,7 +113,7 @@ def _shortfall(validation: Validation, summary: dict[str, Any], min_efficiency: 
 
 def _write_per_shape(stream: TextIO, validations: Sequence[Validation]) -> None:
     frames = [validation.per_shape for validation in validations]
-    rows = [row for frame in frames for row in frame.to_dict("records")]
+    rows: list[Any] = [row for frame in frames for row in frame.to_dict("records")]
     write_csv(stream, list(frames[0].columns), rows)
 
 

@@ -135,7 +135,7 @@ def _warnings(selector: Selector, pairs: Pairs, distance: float) -> list[str]:
         warnings.append(f"The nearest training shape is {distance:.1f} octaves away.")
     if selector.tiers(pairs.take(slice(1)))[0] == SUSPECT:
         warnings.append(
-            "Every candidate has failed on problems like this one. Check the pick before using it."
+            "No candidate has run correctly on a problem like this one. Check the pick before using it."
         )
     if training.is_winner_only.all():
         warnings.append("The model saw only winners: the figures of the alternatives are rough.")

@@ -161,11 +161,13 @@ class Dataset:
             **{name: getattr(self, name)[is_kept] for name in self.PROBLEM_FIELDS},
         )
 
-    def with_rows(self, problem: np.ndarray, kernel: np.ndarray, **columns: np.ndarray) -> Dataset:
+    def with_rows(
+        self, problem: np.ndarray, kernel: np.ndarray, status: np.ndarray, latency_us: np.ndarray
+    ) -> Dataset:
         """The same problems with other rows, which may come in any order."""
         order = np.lexsort((kernel, problem))
         pairs = Pairs(self.problems, self.kernels, problem[order], kernel[order])
-        return replace(self, pairs=pairs, **{name: columns[name][order] for name in self.ROW_FIELDS})
+        return replace(self, pairs=pairs, status=status[order], latency_us=latency_us[order])
 
 
 def merge_datasets(older: Dataset, newer: Dataset) -> Dataset:

@@ -41,7 +41,27 @@ def meets_declared_rules(pairs: Pairs) -> np.ndarray:
 
 
 def learn_rules(data: Dataset) -> list[Rules]:
-    """For each kernel, requirements that all its valid results meet and that explain its failures."""
+    """For each kernel, requirements that all its valid results meet, and that it seems to have."""
+    by_family = _batch_rules(data)
+    return [
+        {"batch": by_family[kernel.family], **rules} if kernel.family in by_family else rules
+        for kernel, rules in zip(data.kernels, _failure_rules(data), strict=True)
+    ]
+
+
+def _batch_rules(data: Dataset) -> dict[str, Rules]:
+    """Libraries have separate families for batched calls, which are never tried on the other kind."""
+    is_batched = np.array([problem.batch > 1 for problem in data.problems])[data.pairs.problem]
+    if is_batched.all() or not is_batched.any():
+        return {}
+    batched, single = (
+        set(data.kernels.families[np.unique(data.pairs.kernel[rows])]) for rows in (is_batched, ~is_batched)
+    )
+    rules: dict[str, Rules] = {family: {"min": 2} for family in batched - single}
+    return rules | {family: {"max": 1} for family in single - batched}
+
+
+def _failure_rules(data: Dataset) -> list[Rules]:
     learned: list[Rules] = [{}] * len(data.kernels)
     if data.is_ok.all():
         return learned

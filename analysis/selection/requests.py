@@ -130,6 +130,10 @@ def _as_mapping(value: Any, name: str) -> Mapping[str, Any]:
 def read_candidates(problem: Problem, configs: Iterable[Mapping[str, Any]], training: Dataset) -> Pairs:
     """A config that names a training kernel stands for it, with its requirements."""
     known, configs = training.kernels, list(configs)
+    if odd := [kind for kind in set(map(type, configs)) if not issubclass(kind, Mapping)]:
+        raise UsageError(
+            f'A kernel config is a dict such as {{"kernel_name": "a"}}, not a {odd[0].__name__}.'
+        )
     places = [_known_place(config, known) for config in configs]
     problem_of_row = np.zeros(len(places), np.int64)
     if -1 not in places:
@@ -142,10 +146,6 @@ def read_candidates(problem: Problem, configs: Iterable[Mapping[str, Any]], trai
 
 
 def _known_place(config: Mapping[str, Any], known: KernelTable) -> int:
-    if not isinstance(config, Mapping):
-        raise UsageError(
-            f'A kernel config is a dict such as {{"kernel_name": "a", "tile_m": 64}}, not {config!r}.'
-        )
     places = known.indexes_by_name.get(config.get("kernel_name") or config.get("name") or "", ())
     return places[0] if len(places) == 1 and not config.get("requirements") else -1
 

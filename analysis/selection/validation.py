@@ -103,7 +103,8 @@ def _validate(scope: Scope, method: str, folds: Iterable[tuple[Selector, Dataset
         if data.is_winner_only.any():
             matches.append(match_winners(selector, data.subset(data.is_winner_only)))
         importances.append(selector.model.importances())
-    shares = pd.DataFrame(importances).fillna(0).mean().sort_values(ascending=False).to_dict()
+    means = pd.DataFrame(importances).fillna(0).mean().sort_values(ascending=False)
+    shares = {str(name): share for name, share in means.items()}
     winner_matches = pd.concat(matches) if matches else pd.DataFrame()
     return Validation(scope, selector.kind, method, trials, winner_matches, shares)
 
@@ -118,7 +119,7 @@ def _summarise(frame: pd.DataFrame) -> dict[str, Any] | None:
         "num_problems": len(frame),
         "median_num_kernels": frame["num_kernels"].median(),
         "num_with_one_kernel": int((frame["num_kernels"] == 1).sum()),
-        "efficiency": scoring.distribution(efficiency),
+        "efficiency": scoring.distribution(efficiency.to_numpy()),
         "mean_ci95": scoring.mean_interval(efficiency.to_numpy(), frame["shape"].to_numpy()),
         "time_weighted": scoring.time_weighted_pct(
             frame["oracle_latency_us"].to_numpy(), efficiency.to_numpy() / 100, frame["call_count"].to_numpy()
@@ -138,7 +139,7 @@ def _summarise(frame: pd.DataFrame) -> dict[str, Any] | None:
 def _beside(efficiency_pct: pd.Series) -> dict[str, Any] | None:
     if efficiency_pct.empty:
         return None
-    return {"num_problems": len(efficiency_pct), **scoring.distribution(efficiency_pct)}
+    return {"num_problems": len(efficiency_pct), **scoring.distribution(efficiency_pct.to_numpy())}
 
 
 def _interval_summary(frame: pd.DataFrame) -> dict[str, float] | None:

@@ -19,7 +19,7 @@ def with_assumed_losers(data: Dataset) -> Dataset:
         return data
     index, random = ShapeIndex(data.problems), np.random.default_rng(0)
     problems, kernels = [], []
-    for place in np.flatnonzero(data.is_winner_only):
+    for place in np.flatnonzero(data.is_winner_only).tolist():
         problem = data.problems[place]
         known = data.kernels_by_context[context_of(problem)]
         nearby = np.intersect1d(data.oracle_kernel[index.nearest(problem, _NEARBY_RIVALS)], known)

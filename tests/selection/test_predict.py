@@ -153,3 +153,12 @@ def test_the_dimensions_choose_the_op_and_the_dtype_chooses_the_origin(cli):
         "theirs",
         "adds",
     ]
+
+
+def test_a_family_for_batched_calls_is_not_offered_for_single_ones(cli):
+    batched = Problem("gemm", {"m": 8, "n": 64, "k": 64, "batch": 2}, "fp16", "rcr")
+    winners = [(batched, Kernel("batched", "many"), 1.0), (gemm(4096), Kernel("plain", "one"), 9.0)]
+    db = store("tables.db", winners, is_winner_only=True)
+    cli("analysis", "train", "--db", db, "--model", "nearest", "--out", "model")
+    requests = [{"m": 8, "n": 64, "k": 64}, {"m": 4096, "n": 64, "k": 64, "batch": 4}]
+    assert [Predictor("model").predict(each).pick.kernel_name for each in requests] == ["one", "many"]

@@ -23,11 +23,11 @@ from kerneloracle.analysis.selection.winners import with_assumed_losers
 _TREES = {"num_leaves": 31, "min_data_in_leaf": 5, "feature_fraction": 0.4, "max_bin": 63}
 # Without bagging, a feature of the problem can gain exactly 0 at the root, and LightGBM then never tries it.
 _TREES |= {"bagging_fraction": 0.95, "bagging_freq": 1}
-_SCREEN = {**_TREES, "objective": "l2", "learning_rate": 0.15}
-_RISK = {**_TREES, "objective": "binary", "learning_rate": 0.3, "num_leaves": 12, "lambda_l2": 1}
+_SCREEN = {**_TREES, "objective": "l2", "learning_rate": 0.25}
+_RISK = {**_TREES, "objective": "binary", "learning_rate": 0.4, "num_leaves": 12, "lambda_l2": 1}
 _RANKER = {**_TREES, "num_leaves": 63, "learning_rate": 0.11, "lambda_l2": 3}
-_SCREEN_TREES, _RISK_TREES, _RANKER_TREES = 100, 30, 220
-_SCREEN_ROWS, _DRAFT_ROWS, _RANKER_ROWS = 40_000, 15_000, 200_000
+_SCREEN_TREES, _RISK_TREES, _RANKER_TREES = 55, 20, 220
+_SCREEN_ROWS, _DRAFT_ROWS, _RANKER_ROWS = 40_000, 10_000, 200_000
 _MIN_EFFICIENCY = 0.01
 _MIN_CONTENDERS, _MAX_CONTENDERS = 8, 160
 # A contender is expected to reach this share of the efficiency of the screen's favourite.
