@@ -19,15 +19,22 @@ _NUMPY_TYPES = {int: np.int64, float: np.float64, bool: np.bool_, str: object}
 
 
 def insert_columns(connection: Connection, table: Table, columns: Columns) -> None:
-    insert = _insert_sqlite if connection.dialect.name == "sqlite" else _copy_postgresql
+    if not num_rows(columns):
+        return
+    columns = {name: values for name, values in columns.items() if not _is_unset(table, name, values)}
+    chunks = (
+        {name: values[start : start + _ROWS_PER_CHUNK] for name, values in columns.items()}
+        for start in range(0, num_rows(columns), _ROWS_PER_CHUNK)
+    )
     cursor = connection.connection.cursor()
-    for start in range(0, num_rows(columns), _ROWS_PER_CHUNK):
-        chunk = {name: values[start : start + _ROWS_PER_CHUNK] for name, values in columns.items()}
-        insert(
-            cursor,
-            table.name,
-            {name: values for name, values in chunk.items() if not _is_unset(table, name, values)},
-        )
+    if connection.dialect.name == "sqlite":
+        for chunk in chunks:
+            _insert_sqlite(cursor, table.name, chunk)
+    else:
+        # One COPY for all, so that the server stores a chunk while the next is encoded.
+        with cursor.copy(f"COPY {table.name} ({', '.join(columns)}) FROM STDIN (FORMAT csv)") as copy:
+            for chunk in chunks:
+                copy.write(_as_csv(chunk))
     cursor.close()
 
 
@@ -63,15 +70,14 @@ def _insert_sqlite(cursor: Any, table: str, columns: Columns) -> None:
     cursor.executemany(head + row, (flat[start : start + width] for start in range(end, len(flat), width)))
 
 
-def _copy_postgresql(cursor: Any, table: str, columns: Columns) -> None:
+def _as_csv(columns: Columns) -> memoryview:
     import pyarrow as pa
     import pyarrow.csv
 
     arrays = {name: pa.array(values, from_pandas=True) for name, values in columns.items()}
     buffer = io.BytesIO()
     pyarrow.csv.write_csv(pa.table(arrays), buffer, pyarrow.csv.WriteOptions(include_header=False))
-    with cursor.copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN (FORMAT csv)") as copy:
-        copy.write(buffer.getbuffer())
+    return buffer.getbuffer()
 
 
 def select_columns(connection: Connection, table: Table, names: Sequence[str], keys: Columns) -> Columns:

@@ -1,6 +1,8 @@
-"""Parquet, read a column at a time so that a long kernel name is never held once for each row."""
+"""Parquet, read column by column so that a long kernel name is never held once for each row."""
 
 from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ from kerneloracle.schema.formats.reading.source import MAX_COLUMNS, MAX_ROWS, So
 from kerneloracle.schema.formats.reading.table import Column, Table, column_key
 
 MAX_CELLS = 1_000_000_000
+_COLUMNS_AT_ONCE = 4
 
 
 def read_parquet(source: Source) -> Table:
@@ -26,19 +29,24 @@ def read_parquet(source: Source) -> Table:
 def _read(source: Source) -> Table:
     schema = pq.read_schema(pa.BufferReader(source.data))
     texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
-    file = pq.ParquetFile(pa.BufferReader(source.data), read_dictionary=texts)
-    length, width = file.metadata.num_rows, len(schema)
+    metadata = pq.read_metadata(pa.BufferReader(source.data))
+    length, width = metadata.num_rows, len(schema)
     if length > MAX_ROWS or width > MAX_COLUMNS or length * width > MAX_CELLS:
         raise OracleError(
             f"{source.path} has {length:,} rows of {width:,} columns, over the limit of {MAX_ROWS:,} rows, "
             f"{MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells. Split it into smaller files."
         )
-    columns = {}
-    for name in schema.names:
-        if column_key(name) in columns:
-            raise OracleError(f"{source.path} names the column {name} twice. Rename one of them.")
-        if not name.startswith("__index_level_"):
-            columns[column_key(name)] = _column(name, file.read([name], use_threads=False).column(0))
+    names = [name for name in schema.names if not name.startswith("__index_level_")]
+    keys = list(map(column_key, names))
+    if repeated := [name for name, key in zip(names, keys, strict=True) if keys.count(key) > 1]:
+        raise OracleError(f"{source.path} names the column {repeated[0]} twice. Rename one of them.")
+
+    def read_column(name: str) -> Column:
+        own_file = pq.ParquetFile(pa.BufferReader(source.data), metadata=metadata, read_dictionary=texts)
+        return _column(name, own_file.read([name], use_threads=False).column(0))
+
+    with ThreadPoolExecutor(_COLUMNS_AT_ONCE) as pool:
+        columns = dict(zip(keys, pool.map(read_column, names), strict=True))
     return Table(source, columns, np.arange(1, length + 1))
 
 
