@@ -39,7 +39,7 @@ class Evidence:
 def find_contest(database: Database, filters: Filters, problem_id: int | None = None) -> tuple[int, int]:
     """The environment and problem that the filters single out: on the stack that `oracle_best` takes,
     unless they name another."""
-    for view in (views.oracle_history if filters.stack else views.oracle_best, views.failures):
+    for view in (views.winners_view(filters), views.failures):
         query = select(*view.c[_CONTEST]).distinct().where(*filters.clauses(view))
         query = query.filter_by(problem_id=problem_id) if problem_id else query
         if contests := database.rows(query.order_by(view.c.environment_id, view.c.problem_id)):

@@ -33,14 +33,14 @@ def in_reading_order(view: FromClause) -> list[ColumnElement[Any]]:
 
 
 def winners(database: Database, filters: Filters) -> list[dict[str, Any]]:
-    """Rows of `oracle_best`."""
-    best = views.oracle_best
+    """Rows of `oracle_best`, or of `oracle_history` if the filters name a stack."""
+    best = views.winners_view(filters)
     return database.rows(select(best).where(*filters.clauses(best)).order_by(*in_reading_order(best)))
 
 
 def top_kernels(database: Database, filters: Filters, count: int) -> list[dict[str, Any]]:
     """Rows of `results` with their `rank`. The winner is first, even if another's first timing was lower."""
-    best, results = views.oracle_best, views.results
+    best, results = views.winners_view(filters), views.results
     contest = results.c.environment_id, results.c.problem_id
     place = (results.c.kernel_id != best.c.kernel_id, results.c.latency_us, results.c.kernel_id)
     ranked = (
@@ -48,7 +48,7 @@ def top_kernels(database: Database, filters: Filters, count: int) -> list[dict[s
             results,
             func.row_number().over(partition_by=contest, order_by=place).label("rank"),
             (100 * (results.c.latency_us / best.c.latency_us - 1)).label("slower_pct"),
-            *best.c["coverage_pct", "is_winner_only", "is_stale"],
+            *(best.c[name] for name in ("coverage_pct", "is_winner_only", "is_stale") if name in best.c),
         )
         .join_from(best, results, (contest[0] == best.c.environment_id) & (contest[1] == best.c.problem_id))
         .where(*filters.clauses(best), results.c.status == Status.OK, ~is_replaced(results))

@@ -1,8 +1,7 @@
 """The share of time that 16 workers on Ray spend in stand-in kernels that sleep 20 ms a pair.
 
-The kernels log each sleep, which counts as exactly 20 ms. The steady state is the middle 60% of the time between
-the last worker's first pair and the sweep's last.
-Finals and control runs are kernel time too.
+The kernels log each sleep, which counts as exactly 20 ms; finals and control runs sleep too. The steady
+state is the middle 60% of the time between the last worker's first pair and the sweep's last.
 """
 
 import os

@@ -26,7 +26,7 @@ def coverage(connection: Connection, filters: Filters) -> list[Row]:
     planned = select(
         *spaces.c["environment_id", "problem_id"], func.sum(spaces.c.num_kernels).label("size")
     ).group_by(*spaces.c["environment_id", "problem_id"])
-    sizes = {(environment, problem): int(size) for environment, problem, size in connection.execute(planned)}
+    sizes = {(row.environment_id, row.problem_id): int(row.size) for row in connection.execute(planned)}
     stored = {(row.environment_id, row.problem_id): row for row in connection.execute(select(standings))}
     keys = (
         select(*spaces.c["environment_id", "problem_id"])
@@ -80,9 +80,8 @@ def failures_by_cause(connection: Connection, filters: Filters) -> list[Row]:
         failures.c.status != Status.PRUNED, *filters.clauses(failures)
     )
     causes: dict[tuple[str, str], Row] = {}
-    for status, error, environment_id, count, code in connection.execute(
-        query.group_by(*groups).order_by(groups.environment_id.desc())
-    ):
+    for group in connection.execute(query.group_by(*groups).order_by(groups.environment_id.desc())):
+        status, error, environment_id, count, code = list(group)
         cause = (error or "").partition("\n")[0].removesuffix(". Its last output:")[:_MAX_CAUSE_CHARS]
         problem_id, kernel_id = divmod(code, 2**31)
         first = {"status": status, "count": 0, "cause": cause}

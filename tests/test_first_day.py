@@ -8,11 +8,9 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import click
 import pytest
 
-from kerneloracle.analysis.commands import main as analysis
-from kerneloracle.collector.commands import main as collector
+from tests.releases.surface import commands
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -91,16 +89,6 @@ def test_links_lead_somewhere(page):
             ]
 
 
-def commands(group, words):
-    yield words
-    if isinstance(group, click.Group):
-        context = click.Context(group)
-        for name in group.list_commands(context):
-            yield from commands(group.get_command(context, name), [*words, name])
-
-
-@pytest.mark.parametrize(
-    "words", [*commands(collector, ["collector"]), *commands(analysis, ["analysis"])], ids=" ".join
-)
+@pytest.mark.parametrize("words", [words for words, _ in commands()], ids=" ".join)
 def test_every_help_has_an_example(cli, words):
     assert re.search(rf"Examples?:\n(.*\n)*? +.*{' '.join(words)}", cli(*words, "--help").out)

@@ -102,7 +102,9 @@ def backend_options(function: Callable[..., Any]) -> Callable[..., Any]:
             settings["space"] = _read_json(space)
         if bin_dir and not names:
             names = ("ck",)
-        spec = BackendSpec(op and canonical_op(op), names, kernels and KernelsFile.read(kernels), settings)
+        spec = BackendSpec(
+            op and canonical_op(op), names, KernelsFile.read(kernels) if kernels else None, settings
+        )
         return function(backends=spec, **options)
 
     return with_backends
@@ -111,7 +113,7 @@ def backend_options(function: Callable[..., Any]) -> Callable[..., Any]:
 def backend_flags(spec: BackendSpec) -> list[str]:
     """The flags that give this spec again, from any folder."""
     flags = [("--op", spec.op), *(("--backend", name) for name in spec.names)]
-    flags.append(("--kernels", spec.kernels_file and spec.kernels_file.path))
+    flags.append(("--kernels", spec.kernels_file.path if spec.kernels_file else None))
     for flag, name in (("--space", "space_path"), ("--bin-dir", "bin_dir"), ("--aiter-dir", "aiter_dir")):
         flags.append((flag, spec.options.get(name)))
     return [word for flag, value in flags if value for word in (flag, str(value))]

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
 @click.option(
     "--reproduce", metavar="PROBLEM:KERNEL", help="Run one stored pair again; see `collector status`."
 )
+@click.option("--retry-failed", is_flag=True, help="Measure failed pairs again, as after repairing a node.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and write nothing. Needs no GPU.")
 @format_option
 @db_option
@@ -76,6 +77,7 @@ def command(
     cache: str | None,
     stack_label: str,
     reproduce: str | None,
+    retry_failed: bool,
     dry_run: bool,
     output_format: str,
     db: str | None,
@@ -108,7 +110,16 @@ def command(
     flags = reproduction_flags(backends, placement, cache, stack_label, timeout_s)
     workload = ShapeWorkload(shapes, dtypes, layouts)
     request = SweepRequest(
-        backends, workload, choice.exhaustive, placement, cache, timeout_s, stack_label, command_line(), flags
+        backends,
+        workload,
+        choice.exhaustive,
+        placement,
+        cache,
+        timeout_s,
+        stack_label,
+        command_line(),
+        flags,
+        retry_failed,
     )
     if replay:
         _sweeping.replay(

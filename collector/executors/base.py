@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from kerneloracle.collector.runner.messages import WorkerSetup
 
@@ -14,7 +15,8 @@ class WorkerLost(Exception):
     """The worker's process or node is gone. Nothing is known against its device."""
 
 
-class Slot(NamedTuple):
+@dataclass(frozen=True)
+class Slot:
     """A place for one worker: the `index`th GPU or core of a node."""
 
     node: str

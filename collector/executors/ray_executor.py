@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import shutil
+import socket
 import tempfile
 import textwrap
 from collections import Counter
@@ -114,10 +115,11 @@ class ClusterRay(Executor):
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         try:
+            _require_listener(str(placement.address))
             ray.init(address=placement.address, **_QUIET)
         except Exception as error:
             raise OracleError(
-                f"Cannot join the Ray cluster at {placement.address}: {str(error).strip()} "
+                f"Cannot join the Ray cluster at {placement.address}: {str(error).strip().rstrip('.')}. "
                 "Check the address, and that RAY_AUTH_TOKEN or ~/.ray/auth_token holds the cluster's token."
             ) from error
         nodes = _live_nodes()
@@ -165,6 +167,13 @@ class ClusterRay(Executor):
 
     def close(self) -> None:
         ray.shutdown()
+
+
+def _require_listener(address: str) -> None:
+    """Ray would retry a dead address for minutes."""
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    if host and port.isdigit():
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
 def _last_word(failure: BaseException) -> str:

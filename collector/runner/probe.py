@@ -34,7 +34,7 @@ def probe_cpu() -> Card:
     model = re.search(r"^model name\s*:\s*(.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     device = Device("cpu", 1, model[1].strip() if model else platform.machine())
     compiler = find_compiler()
-    stack = ", ".join(filter(None, [_package("torch"), compiler and compiler.version]))
+    stack = ", ".join(filter(None, [_package("torch"), compiler.version if compiler else ""]))
     return Card(device, f"core {min(os.sched_getaffinity(0))}", stack)
 
 
@@ -49,8 +49,9 @@ def probe_gpu() -> Card:
         )
     properties = torch.cuda.get_device_properties(0)
     hardware_id = str(getattr(properties, "uuid", "")).strip("0-") and str(properties.uuid)
-    if hasattr(properties, "pci_bus_id"):  # partitions of one card can share either
-        address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}"
+    pci = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    if None not in pci:  # partitions of one card can share either
+        address = "{:04x}:{:02x}:{:02x}".format(*pci)
         hardware_id = f"{hardware_id}@{address}" if hardware_id else address
     runtime = f"rocm {torch.version.hip}" if torch.version.hip else f"cuda {torch.version.cuda}"
     stack = ", ".join(filter(None, [f"torch {torch.__version__}", _triton(), runtime, _gpu_driver()]))

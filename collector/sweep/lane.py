@@ -112,7 +112,8 @@ class Lane:
             self._pair_cost_s = (1 - weight) * earlier_s + weight * max(outcome.cost_s, 1e-6)
             if not self.control and campaign.can_retime and outcome.attempts[0].status == Status.OK:
                 self.control = ControlSeries(job, outcome)
-        campaign.settle(job, outcome, self.control and (self.control, len(self.control.readings_us)))
+        pace = (self.control, len(self.control.readings_us)) if self.control else None
+        campaign.settle(job, outcome, pace)
         return campaign.rows(job, outcome.attempts, self._card_id)
 
     def _convict_suspects(self) -> list[Row]:

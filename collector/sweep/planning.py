@@ -67,11 +67,11 @@ def plan_sweep(request: SweepRequest, database: Database | None) -> list[Plan]:
     for timing, backends in group_by_timing(toolbox, timings).items():
         plans.append(build_plan(Environment(device, stack, timing, Origin.MEASURED), workload, backends))
         if database:
-            _fill_from_database(plans[-1], database)
+            _fill_from_database(plans[-1], database, request.retries_failures)
     return plans
 
 
-def _fill_from_database(plan: Plan, database: Database) -> None:
+def _fill_from_database(plan: Plan, database: Database, retries_failures: bool) -> None:
     environment, environments = plan.environment, tables.environments
     newest = (
         select(environments.c.id)
@@ -88,4 +88,4 @@ def _fill_from_database(plan: Plan, database: Database) -> None:
                 catalog.find_problems(connection, plan.problems),
                 catalog.find_kernels(connection, plan.kernels),
             )
-            load_history(connection, plan, PlanIds(found, problems, kernels))
+            load_history(connection, plan, PlanIds(found, problems, kernels), retries_failures)

@@ -33,7 +33,10 @@ class Placement:
         return self.arch in (None, device.arch) and self.num_cus in (None, device.num_cus)
 
     def nothing_matches(self, found: Sequence[Device]) -> str:
-        wanted = " ".join(filter(None, [self.arch, self.num_cus and f"with {self.num_cus} CUs"])) or "to use"
+        wanted = (
+            " ".join(filter(None, [self.arch, f"with {self.num_cus} CUs" if self.num_cus else ""]))
+            or "to use"
+        )
         listing = ", ".join(f"{count} x {device}" for device, count in Counter(found).items())
         where = "The cluster has" if self.address else "This machine has"
         return (
@@ -56,6 +59,7 @@ class SweepRequest:
     command_line: Sequence[str] = ()
     # The flags of `collector sweep` that set up the same kernels again, for `collector status`.
     reproduction_flags: Sequence[str] = ()
+    retries_failures: bool = False
 
 
 @dataclass

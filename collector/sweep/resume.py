@@ -44,7 +44,7 @@ def register_plan(connection: Connection, plan: Plan, op: Op) -> PlanIds:
         catalog.kernel_ids(connection, plan.kernels),
     )
     families = np.array([kernel.family for kernel in plan.kernels], object)
-    sizes = {}
+    sizes: dict[tuple[int, str], int] = {}
     for family in set(families):
         counts = np.count_nonzero(plan.state[:, families == family], axis=1).tolist()
         sizes |= {
@@ -60,8 +60,11 @@ def register_plan(connection: Connection, plan: Plan, op: Op) -> PlanIds:
     return ids
 
 
-def load_history(connection: Connection, plan: Plan, ids: PlanIds) -> History:
-    """Fill the plan with its stored results, one problem at a time, so that memory stays flat."""
+def load_history(connection: Connection, plan: Plan, ids: PlanIds, retries_failures: bool = False) -> History:
+    """Fill the plan with its stored results, one problem at a time, so that memory stays flat.
+
+    `retries_failures` leaves failed pairs MISSING. Wrong results stay: no later attempt could clear them.
+    """
     history = History()
     if not plan.kernels:
         return history
@@ -76,6 +79,8 @@ def load_history(connection: Connection, plan: Plan, ids: PlanIds) -> History:
         key = {"environment_id": np.array([ids.environment]), "problem_id": np.array([problem_id])}
         results = select_columns(connection, tables.pair_results, _RESULT_COLUMNS, key)
         results = _current(results, column_of, column_of_version, plan.state[row])
+        if retries_failures:
+            results = take(results, np.isin(results["status"], [Status.OK, Status.WRONG_RESULT]))
         columns, is_ok = column_of[results["kernel_id"]], results["status"] == Status.OK
         plan.state[row, columns] = np.where(is_ok, PairState.OK, PairState.FAILED)
         plan.latency_us[row, columns] = results["latency_us"]

@@ -147,7 +147,10 @@ class Sweep(SweepObserver):
     ) -> Campaign:
         plan = build_plan(environment, workload, backends)
         ids = self._writer.transact(lambda connection: register_plan(connection, plan, op))
-        history = self._writer.transact(lambda connection: load_history(connection, plan, ids), writes=False)
+        history = self._writer.transact(
+            lambda connection: load_history(connection, plan, ids, self._request.retries_failures),
+            writes=False,
+        )
         can_retime = all(backend.can_retime for backend in backends)
         self._campaigns.append(
             Campaign(len(self._campaigns), plan, ids, history, self._request.strategy(plan), can_retime)

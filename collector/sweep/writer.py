@@ -58,11 +58,11 @@ class Writer:
             except StorageError as error:
                 if not error.is_transient or time.monotonic() > deadline:
                     raise
-                self._note(f"{self._database.name} did not answer; retrying for {OUTAGE_LIMIT_S:.0f} s.")
+                self._note(f"{self._database.name} is away; retrying for {OUTAGE_LIMIT_S:.0f} s.")
                 time.sleep(_RETRY_INTERVAL_S)
 
     def add(self, rows: list[Row]) -> None:
-        """The rows are committed together. Waits while the database is behind, and raises if it has failed."""
+        """The rows are committed together. Waits while the database is behind; raises if it has failed."""
         with self._changed:
             self._changed.wait_for(lambda: len(self._backlog) < _MAX_BACKLOG_ROWS or self._error)
             if self._error:

@@ -61,7 +61,9 @@ def rebuild_results(connection: Connection) -> None:
     """Derive all results and standings again from the measurements."""
     connection.execute(delete(tables.pair_results))
     connection.execute(delete(tables.standings))
-    contests = np.array(connection.execute(select(*tables.measurements.c[PAIR_KEY[:2]]).distinct()).all())
+    contests: np.ndarray = np.array(
+        connection.execute(select(*tables.measurements.c[PAIR_KEY[:2]]).distinct()).all()
+    )
     for start in range(0, len(contests), _CONTESTS_PER_REBUILD_STEP):
         keys = dict(zip(PAIR_KEY, contests[start : start + _CONTESTS_PER_REBUILD_STEP].T, strict=False))
         attempts = _counted(connection, select_columns(connection, tables.measurements, _STORED, keys))

@@ -120,7 +120,7 @@ def _assign_new_ids(
     """Fill the zeros in `ids`, and return the index of one record for each new id."""
     first_free = last_id(connection, table) + 1
     assigned: dict[Any, int] = {}
-    firsts = []
+    firsts: list[int] = []
     for index in np.flatnonzero(ids == 0).tolist():
         ids[index] = new_id = assigned.setdefault(records[index], first_free + len(assigned))
         if new_id == first_free + len(firsts):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kerneloracle.schema.records import Kernel
-from tests.support.records import gemm, record
+from tests.support.records import environment, gemm, record
 
 
 @pytest.fixture
@@ -39,6 +39,17 @@ def test_top_ranks_valid_current_kernels(analysis):
         (2, "edited", 50),
     ]
     assert "edited" in analysis("oracle", "--top", "2").out
+
+
+def test_an_older_stack_can_be_asked_for(analysis, database):
+    record(database, [(gemm(1), "slow", 9.0)], environment(stack="stack 2"))
+    for flags, kernel in (
+        ([], "slow"),
+        (["--stack", "stack 1"], "=fast"),
+        (["--stack", "stack 1", "--top", 1], "=fast"),
+    ):
+        (row,) = json.loads(analysis("oracle", "--m", "1", *flags, "--format", "json").out)
+        assert row["kernel_name"] == kernel
 
 
 def test_a_name_is_not_a_formula_in_csv(analysis):
@@ -93,8 +104,8 @@ def test_help_and_oracle_import_nothing_heavy(analysis, db_url):
 import sys
 from kerneloracle.analysis.commands import main as analysis
 from kerneloracle.collector.commands import main as collector
-for group, arguments in ((analysis, ["--help"]), (collector, ["--help"]), (analysis, ["oracle", "--db", "light.db"])):
-    group(arguments, standalone_mode=False)
+for group, arguments in ((analysis, "--help"), (collector, "--help"), (analysis, "oracle --db light.db")):
+    group(arguments.split(), standalone_mode=False)
 print(sorted({"torch", "ray", "pandas", "numpy", "alembic"} & set(sys.modules)))
 """
     printed = subprocess.run(

@@ -54,9 +54,9 @@ def database(tmp_path):
         yield opened
 
 
-def sweep(database, backend, seed=0, stack="stack 1"):
+def sweep(database, backend, seed=0, stack="stack 1", **options):
     request = SweepRequest(
-        BackendSpec(), lambda op, device: {gemm(64): 1}, lambda plan: Exhaustive(plan, seed)
+        BackendSpec(), lambda op, device: {gemm(64): 1}, lambda plan: Exhaustive(plan, seed), **options
     )
     report = run_inline(database, request, SweepObserver(), environment(stack=stack), backend)
     (winner,) = database.rows(select(views.oracle_best))
@@ -114,6 +114,12 @@ def test_a_repeat_measures_nothing_and_a_new_source_or_stack_everything(database
         winner, report = sweep(database, Scripted([true_us, 50.0], source=source), stack=stack)
         assert (winner["latency_us"], report.plans[0].statuses.total()) == (true_us, 2)
     assert len(database.rows(select(views.results))) == 6
+
+
+def test_failed_pairs_are_measured_again_only_on_request(database):
+    sweep(database, Scripted([20.0, -1.0]))  # no kernel takes a negative time
+    assert sweep(database, Scripted([20.0, 10.0]))[0]["kernel_name"] == "k0"
+    assert sweep(database, Scripted([20.0, 10.0]), retries_failures=True)[0]["kernel_name"] == "k1"
 
 
 def test_a_narrowed_sweep_times_the_incumbent_beside_its_own_kernels(database):

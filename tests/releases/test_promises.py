@@ -1,0 +1,56 @@
+"""What each release stored, and what it made public, still works. The folders here are never edited.
+
+Each holds a small CPU sweep with a failure in it, a model trained on that, and what the release printed.
+"""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kerneloracle.analysis import Predictor
+from kerneloracle.schema.database import open_database
+from tests.releases.surface import surface
+from tests.support.records import gemm, record
+
+RELEASES = sorted(path for path in Path(__file__).parent.iterdir() if path.name[0].isdigit())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request, tmp_path, cli):
+    (tmp_path / "kerneloracle.db").write_bytes(
+        gzip.decompress((request.param / "kerneloracle.db.gz").read_bytes())
+    )
+    shutil.copytree(request.param / "model", tmp_path / "model")
+    cli("collector", "db", "upgrade")
+    return request.param
+
+
+def assert_holds(rows, expected_rows):
+    """Later releases may add columns."""
+    for row, expected in zip(rows, expected_rows, strict=True):
+        assert {name: row[name] for name in expected} == pytest.approx(expected)
+
+
+def test_its_database_opens_whole_and_takes_new_results(release, cli):
+    for sql, expected in json.loads(gzip.decompress((release / "queries.json.gz").read_bytes())).items():
+        assert_holds(json.loads(cli("analysis", "query", sql, "--format", "json").out), expected)
+    with open_database(create=True) as database:
+        record(database, [(gemm(12345), "new", 1.0)])
+    assert "new" in cli("analysis", "oracle", "--m", 12345).out
+
+
+def test_its_model_gives_the_same_answers(release, cli):
+    expected = json.loads((release / "prediction.json").read_text())
+    answer = Predictor("model").predict(expected["problem"])
+    assert answer.pick.kernel_name == expected["kernel_name"]
+    assert answer.pick.latency_us == pytest.approx(expected["latency_us"], rel=1e-4)
+    cli("analysis", "train", "--warm-start", "model", "--out", "next")
+
+
+def test_its_commands_flags_views_and_signatures_remain(release):
+    current = surface()
+    for name, parts in json.loads((release / "surface.json").read_text()).items():
+        assert set(parts) <= set(current[name]), name
