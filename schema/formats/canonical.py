@@ -172,14 +172,15 @@ def _kernels(table: Table) -> tuple[np.ndarray, list[Kernel]]:
     chosen = {column_key(name): table.column(name) for name in described}
     for name, column in parameters.items():
         chosen[column_key(name)] = column._replace(cells=list(map(cells.parameter, column.cells)))
+    names = sorted(parameters)
 
-    def build(record: dict[str, Any]) -> Kernel:
-        own = {name: record.pop(name) for name in described}
-        if None in record.values():
-            record = {name: value for name, value in record.items() if value is not None}
-        return _kernel(own, record)
+    def build(values: tuple[Any, ...]) -> Kernel:
+        params = dict(zip(names, values, strict=False))
+        if None in values:
+            params = {name: value for name, value in params.items() if value is not None}
+        return _kernel(dict(zip(described, values[len(names) :], strict=True)), params)
 
-    return replace(table, columns=chosen).distinct((*described, *parameters), build)
+    return replace(table, columns=chosen).distinct_tuples((*names, *described), build)
 
 
 def _kernel(own: Mapping[str, Any], params: dict[str, Any]) -> Kernel:

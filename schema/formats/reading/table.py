@@ -69,6 +69,11 @@ class Table:
 
         Returns each row's index into the values, and the values.
         """
+        return self.distinct_tuples(names, lambda values: build(dict(zip(names, values, strict=True))))
+
+    def distinct_tuples(
+        self, names: Sequence[str], build: Callable[[tuple[Any, ...]], Built]
+    ) -> tuple[np.ndarray, list[Built]]:
         columns = [self.column(name) for name in names]
         group_of_row, first_rows = _group_rows(columns, len(self))
         values = [
@@ -77,7 +82,7 @@ class Table:
         built: list[Built] = []
         try:
             for record in zip(*values, strict=True):
-                built.append(build(dict(zip(names, record, strict=True))))
+                built.append(build(record))
         except ValueError as error:
             raise self.source.error(self.lines[first_rows[len(built)]], str(error)) from None
         return group_of_row, built
