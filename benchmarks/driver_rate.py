@@ -55,7 +55,11 @@ class InstantWorker(Handle):
     def call(self, method, *arguments):
         future = Future()
         if method == "start":
-            future.set_result(WorkerInfo(environment().device, "stack", "host", f"card {self._index}", {}))
+            future.set_result(
+                WorkerInfo(
+                    environment().device, "stack", "host", f"card {self._index}", {"stand-in": "stand-in"}
+                )
+            )
         else:
             future.set_result(self._exchange(*arguments) if method == "exchange" else None)
         return future

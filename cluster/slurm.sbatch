@@ -19,6 +19,8 @@ fi
 # A new token for each job. It reaches the nodes in the environment, never on a command line.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+# When a kernel fills the memory, the child that runs it should die, not a worker of Ray's choosing.
+export RAY_memory_monitor_refresh_ms=0
 
 # Slurm gives every mask the same numbers, but ROCm counts HIP's within ROCR's, and Ray refuses ROCR alone.
 use_allocated_gpus() {

@@ -195,7 +195,8 @@ standings = Table(
     _count("num_kernels"),
     _count("num_pruned"),
     _flag("is_winner_only"),
-    _count("final_round"),
+    # Whether more than latency decides here, so that a new result cannot just meet the top two.
+    _flag("has_exceptions"),
     Column("roofline_us", Double),
     Index("standings_by_problem", "problem_id"),
     sqlite_with_rowid=False,

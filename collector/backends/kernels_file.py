@@ -30,7 +30,8 @@ class KernelsFile:
 
     @staticmethod
     def source_hash_of(module: ModuleType) -> str:
-        return _hash(Path(str(module.__file__)).read_bytes())
+        """Of the text that was loaded: the user may have saved the file again since."""
+        return _hash(vars(module).get("__source__") or Path(str(module.__file__)).read_bytes())
 
     def load(self) -> ModuleType:
         name = f"kerneloracle_kernels_{_hash(self.source)}"
@@ -41,7 +42,7 @@ class KernelsFile:
         sys.path.append(str(original.parent))
         location = original if self._is_at(original) else self._cached_copy(name)
         module = ModuleType(name)
-        module.__file__ = str(location)
+        vars(module).update(__file__=str(location), __source__=self.source)
         module.__spec__ = importlib.util.spec_from_file_location(name, location)
         sys.modules[name] = module
         try:

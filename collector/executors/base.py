@@ -23,6 +23,7 @@ class Slot:
     index: int
     is_gpu: bool
     workers_on_node: int
+    host: str = "this machine"
 
 
 class Handle(ABC):

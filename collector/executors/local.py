@@ -34,7 +34,7 @@ def local_devices(placement: Placement) -> dict[int, Device]:
 def local_slots(placement: Placement) -> list[Slot]:
     devices = local_devices(placement)
     num_workers = min(len(devices), placement.workers or len(devices))
-    return [Slot("this machine", index, not device.is_cpu, num_workers) for index, device in devices.items()]
+    return [Slot("local", index, not device.is_cpu, num_workers) for index, device in devices.items()]
 
 
 class LocalExecutor(Executor):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections import Counter
@@ -64,13 +65,15 @@ class Pool:
         self.workers: dict[Slot, ReadyWorker] = {}
         # Refused and retired workers. They keep their GPUs for now, so that no new actor is given one.
         self._benched: dict[Slot, Handle] = {}
-        self._refused: list[Handle] = []
+        self._refused: dict[Slot, Handle] = {}
+        self._launched_at: dict[Slot, float] = {}
+        self._usage_error: UsageError | None = None
         self._failed_starts: Counter[Slot] = Counter()
         self._other_devices: list[Device] = []
         self._last_fault = ""
         self._has_had_workers = False
         self._next_recruit = 0.0
-        self._opened = self._last_staffed = time.monotonic()
+        self._last_staffed = time.monotonic()
         for message in executor.notes:
             note(message)
 
@@ -81,10 +84,7 @@ class Pool:
     @property
     def may_bring_new_devices(self) -> bool:
         """Whether a GPU that is still starting might be of a kind not seen yet. Not worth a long wait."""
-        return (
-            any(slot.is_gpu for slot in self._starting)
-            and time.monotonic() < self._opened + _STRAGGLER_WAIT_S
-        )
+        return any(slot.is_gpu for slot in self._recently_launched())
 
     def poll(self) -> list[ReadyWorker]:
         """The workers that have become ready. Raises if there is none, and none can be expected."""
@@ -94,23 +94,34 @@ class Pool:
         admitted = [worker for slot in done if (worker := self._admit(slot))]
         if len(admitted) < len(done):
             self._recruit()
-        while self._refused and not self._starting:
-            self._refused.pop().dismiss()
+        for slot in [slot for slot in self._refused if slot.node not in self._nodes_starting()]:
+            self._refused.pop(slot).dismiss()
         if self.workers:
             self._has_had_workers, self._last_staffed = True, time.monotonic()
         else:
             self._check_prospects()
         return admitted
 
+    def _recently_launched(self) -> list[Slot]:
+        """A slot that takes longer is probably held by another job, and nothing should wait for it."""
+        since = time.monotonic() - _STRAGGLER_WAIT_S
+        return [slot for slot in self._starting if self._launched_at[slot] > since]
+
+    def _nodes_starting(self) -> set[str]:
+        return {slot.node for slot in self._recently_launched()}
+
     def _recruit(self) -> None:
         self._next_recruit = time.monotonic() + _RECRUIT_INTERVAL_S
+        num_coming = len(self.workers) + len(self._recently_launched())
         for slot in self._executor.slots():
-            if len(self.workers) + len(self._starting) == self._placement.workers:
+            if num_coming >= (self._placement.workers or math.inf):
                 return
             is_taken = slot in self.workers or slot in self._starting or slot in self._benched
             if not is_taken and self._failed_starts[slot] < _MAX_FAILED_STARTS:
                 handle = self._executor.launch(slot, self._setup)
                 self._starting[slot] = handle, handle.call("start")
+                self._launched_at[slot] = time.monotonic()
+                num_coming += 1
 
     def _admit(self, slot: Slot) -> ReadyWorker | None:
         handle, future = self._starting.pop(slot)
@@ -123,41 +134,61 @@ class Pool:
             return None
         except OracleError as error:
             self._benched[slot] = handle
-            if isinstance(error, UsageError):
-                raise
-            self._report_fault(f"Not using device {slot.index} of {slot.node[:12]}: {error}")
+            if isinstance(error, UsageError):  # the user's mistake, unless other nodes manage
+                self._usage_error = error
+            if self.workers or self._starting or not isinstance(error, UsageError):
+                self._report_fault(f"Not using device {slot.index} of {slot.host}: {error}")
             return None
         self._failed_starts[slot] = 0
         if not self._placement.accepts(info.device):
-            self._benched[slot] = handle
-            self._refused.append(handle)
+            self._benched[slot] = self._refused[slot] = handle
             self._other_devices.append(info.device)
-            return None
-        if slot.is_gpu and any(other.info.card == info.card for other in self.workers.values()):
+        elif fault := self._fault_of(slot, info):
             self._benched[slot] = handle
-            self._report_fault(
-                f"Two workers were given the card {info.card}; using one. "
-                "Check the masks with `collector doctor`."
-            )
-            return None
+            self._report_fault(fault)
+        elif len(self.workers) == self._placement.workers:
+            handle.dismiss()
+        else:
+            self._note_warnings(slot, info)
+            self.workers[slot] = ReadyWorker(slot, handle, info)
+        return self.workers.get(slot)
+
+    def _is_in_use(self, info: WorkerInfo) -> bool:
+        return any(other.info.card == info.card for other in self.workers.values())
+
+    def _fault_of(self, slot: Slot, info: WorkerInfo) -> str | None:
+        if not info.timings:
+            return f"No backend can run on {info.host}. {' '.join(info.warnings)}"
+        if slot.is_gpu and self._is_in_use(info):
+            advice = "Check the masks with `collector doctor`."
+            return f"Two workers were given the card {info.card}; using one. {advice}"
+        return None
+
+    def _note_warnings(self, slot: Slot, info: WorkerInfo) -> None:
         for warning in info.warnings:
             self._note(warning)
-        self.workers[slot] = ReadyWorker(slot, handle, info)
-        return self.workers[slot]
+        if not slot.is_gpu and self._is_in_use(info):
+            self._note(f"Workers share cores on {info.host}, which disturbs timings. Lower --workers.")
 
     def _report_fault(self, message: str) -> None:
         self._last_fault = message
         self._note(message)
 
+    def may_still_staff(self, since: float) -> bool:
+        """Whether work that has had no worker `since` then should wait for one."""
+        patience_s = _START_WAIT_S if self._starting else self._executor.grace_s * self._has_had_workers
+        return time.monotonic() - since < patience_s
+
     def _check_prospects(self) -> None:
-        waited_s = time.monotonic() - self._last_staffed
-        if waited_s < (_START_WAIT_S if self._starting else self._executor.grace_s * self._has_had_workers):
+        if self.may_still_staff(self._last_staffed):
             return
         if self._starting:
             raise OracleError(
                 f"No worker started in {_START_WAIT_S:.0f} s. "
                 "See with `ray status` whether other jobs hold the devices."
             )
+        if self._usage_error and not self._has_had_workers:
+            raise self._usage_error
         if self._last_fault:
             raise NoWorkersLeft(f"No usable device is left. {self._last_fault}")
         raise OracleError(self._placement.nothing_matches(self._other_devices))
@@ -167,14 +198,14 @@ class Pool:
         del self.workers[worker.slot]
         worker.handle.dismiss()
         self._report_fault(f"Lost the worker on {worker.info.card}: {reason}")
-        self._next_recruit = 0.0
+        self._recruit()
 
     def retire(self, worker: ReadyWorker, reason: str) -> None:
         del self.workers[worker.slot]
         self._benched[worker.slot] = worker.handle
         worker.call("close")
         self._report_fault(f"Retired {worker.info.card}: {reason}")
-        self._next_recruit = 0.0
+        self._recruit()
 
     def close(self) -> None:
         starting = [handle for handle, _ in self._starting.values()]

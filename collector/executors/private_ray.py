@@ -20,6 +20,8 @@ def isolate_ray() -> None:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     # Ray lowers its workers' priority, which would let any other process disturb their timings.
     os.environ.setdefault("RAY_worker_niceness", "0")
+    # When a kernel fills the memory, the child that runs it should die, not a worker of Ray's choosing.
+    os.environ.setdefault("RAY_memory_monitor_refresh_ms", "0")
     # Ray would keep its token in the private home, which the driver leaves again.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 

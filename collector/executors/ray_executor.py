@@ -16,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 
 from kerneloracle.collector.executors.base import Executor, Handle, Slot, WorkerLost
@@ -39,7 +40,8 @@ class _Actor:
     def __init__(self, setup: WorkerSetup, seat: Seat, asks_ray_for_gpu: bool) -> None:
         if asks_ray_for_gpu:
             (gpu,) = ray.get_gpu_ids()
-            seat = replace(seat, index=gpu, environ=masks.undo_assignment(gpu))
+            index, environ = masks.ray_assignment(gpu, psutil.Process(os.getppid()).environ())
+            seat = replace(seat, index=index, environ=environ)
         self._worker = Worker(setup, seat)
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, OracleError | None]:
@@ -154,7 +156,8 @@ class ClusterRay(Executor):
                 self._first_core[name] = 0 if self._wants_gpus else self._cores_given[host]
                 self._cores_given[host] += count
             slots += [
-                Slot(name, self._first_core[name] + index, self._wants_gpus, count) for index in range(count)
+                Slot(name, self._first_core[name] + index, self._wants_gpus, count, host)
+                for index in range(count)
             ]
         return slots
 

@@ -101,18 +101,20 @@ class Child:
         with contextlib.suppress(ConnectionError):
             self._connection.send((environ, cores))
 
-    def call(self, method: str, *arguments: Any, timeout_s: float = 0.0) -> Any:
+    def call(
+        self, method: str, *arguments: Any, timeout_s: float = 0.0, grace_s: float = UNTIMED_LIMIT_S
+    ) -> Any:
         """The result of a `KernelHost` method, or a `Failure` if the process died or had to be killed.
 
-        `timeout_s` runs from each of the child's heartbeats.
+        `timeout_s` runs from each of the child's heartbeats. It has `grace_s` more for its first.
         """
         self._heartbeat.position = 0
-        self._heartbeat.beat(UNTIMED_LIMIT_S)
+        self._heartbeat.beat(grace_s)
         try:
             self._connection.send((method, arguments))
             while not (ready := self._poller.poll(_POLL_INTERVAL_MS)):
                 if self._heartbeat.silence_s > timeout_s:
-                    return self._end(Status.TIMEOUT, f"No progress for {timeout_s:g} s")
+                    return self._end(Status.TIMEOUT, f"No progress for {timeout_s or grace_s:g} s")
             # Only the keeper may have spoken: something that the kernel forked can hold the connection open.
             if self._connection.fileno() not in dict(ready):
                 raise EOFError

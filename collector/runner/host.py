@@ -14,6 +14,8 @@ from kerneloracle.collector.runner.measuring import Measurer, failure_from
 from kerneloracle.collector.runner.messages import Attempt, Failure, WorkerInfo, WorkerSetup
 from kerneloracle.schema.records import Device, Kernel, Problem, Status
 
+_HEALTH_CHECK_GRACE_S = 30.0
+
 
 def cache_mode(chosen: str | None, device: Device) -> str:
     return chosen or (WARM if device.is_cpu else COLD)
@@ -51,6 +53,7 @@ class KernelHost:
     ) -> list[Attempt] | Failure:
         if kernels:
             return self._measurer.measure(purpose, problem, kernels, best_us)
+        self._heartbeat.beat(_HEALTH_CHECK_GRACE_S)
         try:
             probe.check_device(self._device)
         except Exception as error:

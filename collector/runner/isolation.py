@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -14,7 +15,8 @@ from kerneloracle.schema.records import Kernel, Problem, Purpose, Status
 
 # How many attempts a pair gets, each in a fresh process. Other failures would only repeat.
 _MAX_ATTEMPTS = {Status.CRASHED: 3, Status.TIMEOUT: 2, Status.OUT_OF_MEMORY: 2, Status.ERROR: 2}
-_MAX_START_ATTEMPTS = 3
+_START_PAUSES_S = (0, 0, 2, 5, 15)
+_FIRST_OPEN_LIMIT_S, _REOPEN_LIMIT_S = 500.0, 120.0
 _LEAK_LIMIT_BYTES = 512 * 2**20
 
 
@@ -37,24 +39,24 @@ class Isolator:
         self._last_problem: Problem | None = None
         self._leaked_bytes = 0
         self._memory_share_bytes = psutil.virtual_memory().total // (2 * seat.workers_on_node)
-        self._is_closed = False
+        self._closing = threading.Event()
         self.info: WorkerInfo | None = None
 
     def child(self) -> Child:
         """A live child that has opened this worker's card."""
         if self._child and self._child.is_alive:
             return self._child
-        for _ in range(_MAX_START_ATTEMPTS):
-            if self._is_closed:
+        for pause_s in _START_PAUSES_S:
+            if self._closing.wait(pause_s):
                 raise OracleError("The worker is closing.")
             self._child = Child(
                 self._zygote, environ={}, cores=self._cores, shows_output=self._seat.shows_kernel_output
             )
             self._last_problem, self._leaked_bytes = None, 0
-            info = self._child.call("open_device", self._setup, self._seat.is_gpu)
-            if not isinstance(info, Failure):
+            info = self._open_device(self._child)
+            if not isinstance(info, Failure) or info.status == Status.TIMEOUT:
                 break
-        else:
+        if isinstance(info, Failure):
             raise OracleError(f"Its process cannot open the device: {info.message}")
         self.info = self.info or info
         if (info.hardware_id, info.stack) != (self.info.hardware_id, self.info.stack):
@@ -63,6 +65,17 @@ class Isolator:
                 f"where it had {self.info.card} with {self.info.stack}."
             )
         return self._child
+
+    def _open_device(self, child: Child) -> WorkerInfo | Failure:
+        """The first time includes importing torch, and an error is final. Later, a GPU may be resetting."""
+        grace_s = _REOPEN_LIMIT_S if self.info else _FIRST_OPEN_LIMIT_S
+        try:
+            return child.call("open_device", self._setup, self._seat.is_gpu, grace_s=grace_s)
+        except OracleError as error:
+            child.close()
+            if not self.info:
+                raise
+            return Failure(0, Status.ERROR, str(error))
 
     def run(self, job: Job, problem: Problem, kernels: Sequence[Kernel]) -> list[Attempt]:
         """A finalist that fails for good is dropped, and the round is held again without it."""
@@ -116,7 +129,7 @@ class Isolator:
 
     def kill(self) -> None:
         """Safe from any thread."""
-        self._is_closed = True
+        self._closing.set()
         if self._child:
             self._child.kill()
 

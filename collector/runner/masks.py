@@ -31,13 +31,8 @@ def normalised(environ: Mapping[str, str]) -> dict[str, str]:
     return {HIP: ",".join(chosen)} if chosen or ROCR in environ else {}
 
 
-def single_gpu(environ: Mapping[str, str], gpu: int | str) -> dict[str, str]:
-    """The masks that leave one GPU, as index 0. An int counts the GPUs that `environ` leaves visible; a
-    str is an entry of the inherited mask, which is how Ray names a GPU when there was one."""
-    if isinstance(gpu, str):
-        allowed = mask_entries(environ, ROCR)
-        is_physical_number = gpu in allowed and not (gpu.isdigit() and int(gpu) < len(allowed))
-        return {HIP: str(allowed.index(gpu)) if is_physical_number else gpu, CUDA: gpu}
+def single_gpu(environ: Mapping[str, str], gpu: int) -> dict[str, str]:
+    """The masks that leave only the `gpu`th of the GPUs that `environ` allows, as index 0."""
     environ = {**environ, **normalised(environ)}
     masks = dict(NO_GPUS)
     for name in masks:
@@ -47,10 +42,19 @@ def single_gpu(environ: Mapping[str, str], gpu: int | str) -> dict[str, str]:
     return masks
 
 
-def undo_assignment(gpu: int | str) -> dict[str, str]:
-    """Ray numbers GPUs with ints when the one mask that it reads was unset, and then sets that mask, blind
-    to the other. These blanks let `single_gpu` count within the other instead."""
-    return {name: "" for name in (HIP, CUDA) if isinstance(gpu, int) and os.environ.get(name) == str(gpu)}
+def ray_assignment(gpu_id: int | str, node_environ: Mapping[str, str]) -> tuple[int, dict[str, str]]:
+    """The arguments of `single_gpu` for the GPU that Ray gave this process.
+
+    Ray reads and overwrites one mask, blind to the others, so go back to those that its node started with.
+    Its id is an entry of that mask, or an index if there was none.
+    """
+    inherited = {name: node_environ.get(name, "") for name in (HIP, CUDA)}
+    if isinstance(gpu_id, int):
+        return gpu_id, inherited
+    for name in (HIP, CUDA):
+        if os.environ.get(name) == gpu_id and gpu_id in mask_entries(inherited, name):
+            return mask_entries(inherited, name).index(gpu_id), inherited
+    return 0, {HIP: gpu_id, CUDA: gpu_id}
 
 
 def usable_cores() -> list[int]:
@@ -60,3 +64,10 @@ def usable_cores() -> list[int]:
         siblings = Path(f"/sys/devices/system/cpu/cpu{thread}/topology/thread_siblings_list")
         by_core.setdefault(siblings.read_text() if siblings.exists() else str(thread), thread)
     return list(by_core.values())
+
+
+def core_for(index: int) -> int:
+    """Physical cores first, then their siblings, and round again."""
+    cores = usable_cores()
+    threads = cores + sorted(os.sched_getaffinity(0) - set(cores))
+    return threads[index % len(threads)]

@@ -25,10 +25,10 @@ class WorkerSetup:
 
 @dataclass(frozen=True)
 class Seat:
-    """Which device a worker holds: the node's `index`th core, or a GPU (see `masks.single_gpu`)."""
+    """Which device a worker holds: the node's `index`th core or GPU."""
 
     is_gpu: bool
-    index: int | str
+    index: int
     workers_on_node: int = 1
     environ: Mapping[str, str] = field(default_factory=dict)
     shows_kernel_output: bool = False

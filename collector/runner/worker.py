@@ -43,8 +43,7 @@ class Worker:
 
         environ = {**os.environ, **seat.environ, **_ONE_THREAD}
         environ |= masks.single_gpu(environ, seat.index) if seat.is_gpu else masks.NO_GPUS
-        usable = masks.usable_cores()
-        cores = os.sched_getaffinity(0) if seat.is_gpu else {usable[int(seat.index) % len(usable)]}
+        cores = os.sched_getaffinity(0) if seat.is_gpu else {masks.core_for(seat.index)}
         self._zygote = Zygote(environ, (*_PRELOADED, "triton") if seat.is_gpu else _PRELOADED)
         self._isolator = Isolator(self._zygote, setup, seat, cores)
 

@@ -46,6 +46,7 @@ class Driver:
         self._workers_lost_to: Counter[Job] = Counter()
         self._joined_at: dict[Lane, float] = {}
         self._busy_s = self._present_s = 0.0
+        self._last_staffed = time.monotonic()
 
     @property
     def busy_pct(self) -> float:
@@ -76,8 +77,10 @@ class Driver:
         unfinished = [number for number, campaign in self.campaigns.items() if not campaign.is_finished]
         if not unfinished:
             return not self.campaigns or self._pool.may_bring_new_devices
-        is_staffed = any(number in lane.campaigns for lane in self._lanes for number in unfinished)
-        return is_staffed or self._pool.is_starting or not self._lanes
+        if any(number in lane.campaigns for lane in self._lanes for number in unfinished):
+            self._last_staffed = time.monotonic()
+            return True
+        return not self._lanes or self._pool.may_still_staff(self._last_staffed)
 
     def _tick(self) -> None:
         if workers := self._pool.poll():
@@ -162,8 +165,10 @@ class Driver:
         try:
             outcomes = reply.result()
         except WorkerLost as error:
+            self._charge_running_job(lane, str(error))
             self._replace(lane, str(error))
         except OracleError as error:
+            self._charge_running_job(lane, str(error))
             self._retire(lane, str(error))
         else:
             self._writer.add(lane.receive(outcomes))
@@ -174,7 +179,8 @@ class Driver:
         self._close_lane(lane)
         self._pool.retire(lane.worker, reason)
 
-    def _replace(self, lane: Lane, reason: str) -> None:
+    def _charge_running_job(self, lane: Lane, reason: str) -> None:
+        """A kernel that takes its worker or card with it must not go on to all the others."""
         job = lane.queued[0]
         self._workers_lost_to[job] += 1
         if job.purpose != Purpose.CONTROL and self._workers_lost_to[job] >= _MAX_WORKERS_LOST_TO_A_JOB:
@@ -185,6 +191,8 @@ class Driver:
                 for kernel in job.kernels
             ]
             self._writer.add(lane.convict_running_job(Outcome(attempts, 0.0)))
+
+    def _replace(self, lane: Lane, reason: str) -> None:
         self._writer.add(lane.abandon())
         self._close_lane(lane)
         self._pool.replace(lane.worker, f"{reason.rstrip('.')}. Its work is requeued.")

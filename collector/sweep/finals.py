@@ -23,6 +23,7 @@ class Finals:
         self._hopes_us = np.nan_to_num(hopes_us, nan=np.inf, posinf=np.inf)
         self._invited = set(invited)
         self._num_rounds = 1
+        self._one_at_a_time = False
 
     def first_round(self, latency_us: np.ndarray) -> tuple[int, ...]:
         """The leaders as timed and as corrected for drift, and the invited: baseline and incumbent."""
@@ -34,13 +35,16 @@ class Finals:
         timed = sorted(
             (attempt for attempt in attempts if attempt.status == Status.OK), key=lambda a: a.latency_us
         )
-        fresh_us = dict.fromkeys(entrants, math.inf) | {
-            attempt.kernel: attempt.latency_us for attempt in timed
-        }
+        failed = {attempt.kernel for attempt in attempts if not attempt.is_void}
+        fresh_us = dict.fromkeys(failed, math.inf) | {attempt.kernel: attempt.latency_us for attempt in timed}
         for kernel, latency_us in fresh_us.items():
             if kernel < len(self._hopes_us):  # an incumbent is not in the plan
                 self._hopes_us[kernel] = latency_us
         self._invited -= {kernel for kernel, latency_us in fresh_us.items() if latency_us == math.inf}
+        # An entrant without a verdict was crowded out, or lost with the round, through no fault of its own.
+        self._one_at_a_time |= len(fresh_us) < len(entrants)
+        if self._one_at_a_time:
+            return self._next_alone(timed)
         if not timed:  # every entrant is out for good, so this cannot go on for ever
             return tuple(_fastest(self._hopes_us, _SURE_FINALISTS))
         winner = timed[0]
@@ -53,6 +57,13 @@ class Finals:
         self._num_rounds += 1
         leaders = [attempt.kernel for attempt in timed[:2]]
         return tuple(sorted({*leaders, *challengers[:_MAX_CHALLENGERS], *self._invited}))
+
+    def _next_alone(self, timed: Sequence[Attempt]) -> tuple[int, ...]:
+        leader = _fastest(self._hopes_us, 1)
+        if leader == [attempt.kernel for attempt in timed[:1]] or self._num_rounds == MAX_ROUNDS:
+            return ()
+        self._num_rounds += 1
+        return tuple(leader)
 
 
 def _fastest(times_us: np.ndarray, count: int, below_us: float | np.floating = math.inf) -> list[int]:

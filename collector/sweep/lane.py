@@ -94,7 +94,7 @@ class Lane:
     def _take_control(self, job: Job, outcome: Outcome, status: str) -> list[Row]:
         if job is self._check:
             self._check = None
-            if status != Status.OK:
+            if status != Status.OK and self.suspects:  # a later job may have cleared them
                 self.failed_checks.append(job)
                 self.last_error = f"{status}: {outcome.attempts[-1].error}"
         elif self.control and job == self.control.job:

@@ -24,7 +24,7 @@ from kerneloracle.collector.sweep.request import SweepObserver, SweepReport, Swe
 from kerneloracle.collector.sweep.resume import load_history, register_plan
 from kerneloracle.collector.sweep.writer import Writer
 from kerneloracle.schema.database import Database
-from kerneloracle.schema.errors import Interrupted, OracleError
+from kerneloracle.schema.errors import Interrupted
 from kerneloracle.schema.records import Environment, Origin, Problem
 from kerneloracle.schema.store import runs
 
@@ -125,8 +125,6 @@ class Sweep(SweepObserver):
         """Workers of another product or stack are another environment, and measure the whole plan too."""
         kind = info.device, info.stack, tuple(info.timings.items())
         if kind not in self._by_kind_of_worker:
-            if not info.timings:
-                raise OracleError(f"No backend can run on {info.host}. {' '.join(info.warnings)}")
             if self._campaigns:
                 self.note(
                     f"{info.host} has {info.device} with {info.stack}, unlike other nodes: it is swept apart."

@@ -195,8 +195,7 @@ def _create_results() -> None:
         *_optional(sa.Double, "runner_up_latency_us", "runner_up_spread_pct"),
         *_flags("is_tie"),
         *_counts("num_kernels", "num_pruned"),
-        *_flags("is_winner_only"),
-        *_counts("final_round"),
+        *_flags("is_winner_only", "has_exceptions"),
         *_optional(sa.Double, "roofline_us"),
         sqlite_with_rowid=False,
     )

@@ -19,17 +19,20 @@ def is_within_noise(
 
 
 def drop_outranked(results: Columns, lineages: np.ndarray, builds: np.ndarray) -> Columns:
-    """Apply the two rules that keep a lower stored time from winning.
+    """Apply the rules that keep a lower stored time from winning. A build is a family and a source.
 
-    A kernel that was later measured from another source is gone. One that was left out of a later final
-    round of its build (family and source) is marked `is_passed_over`: among many near-equal kernels, the
-    lowest first timing is luck. `lineages` and `builds` hold one small integer a row.
+    A kernel that was later measured from another source is dropped. The rest of its build `is_outdated`:
+    the edit may have removed them. They are marked `is_passed_over`, as is a kernel that was left out of
+    a later final round of its build: among many near-equal kernels, the lowest first timing is luck.
+    `lineages` and `builds` hold one small integer a row.
     """
     _, contests = np.unique(pair_codes(*(results[name] for name in CONTEST_KEY)), return_inverse=True)
-    last_attempt = results["last_attempt"]
-    is_newest = last_attempt == _group_max(pair_codes(contests, lineages), last_attempt)
-    is_passed_over = last_attempt < _group_max(pair_codes(contests, builds), results["final_round"])
-    return take({**results, "is_passed_over": is_passed_over}, is_newest)
+    last_attempt, build = results["last_attempt"], pair_codes(contests, builds)
+    newest_of_lineage = _group_max(pair_codes(contests, lineages), last_attempt)
+    is_outdated = _group_max(build, last_attempt) < _group_max(build, newest_of_lineage)
+    is_passed_over = is_outdated | (last_attempt < _group_max(build, results["final_round"]))
+    marks = {"is_outdated": is_outdated, "is_passed_over": is_passed_over}
+    return take(results | marks, last_attempt == newest_of_lineage)
 
 
 def _group_max(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -61,13 +64,14 @@ def rank_results(results: Columns) -> Columns:
         times_us[row] = np.inf
 
     is_pruned = results["status"] == Status.PRUNED
+    is_counted = ~is_pruned & ~results.get("is_outdated", np.zeros(length, bool))
     figures = ("latency_us", "spread_pct", "runner_up_latency_us", "runner_up_spread_pct")
     return standings | {
         "is_tie": is_within_noise(*(standings[name] for name in figures)),
-        "num_kernels": np.add.reduceat(~is_pruned, starts, dtype=np.int64),
+        "num_kernels": np.add.reduceat(is_counted, starts, dtype=np.int64),
         "num_pruned": np.add.reduceat(is_pruned, starts, dtype=np.int64),
         "is_winner_only": np.logical_and.reduceat(results["is_winner_only"], starts),
-        "final_round": np.maximum.reduceat(results["final_round"], starts),
+        "has_exceptions": np.logical_or.reduceat((results["final_round"] > 0) | is_passed_over, starts),
     }
 
 

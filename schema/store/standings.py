@@ -41,7 +41,7 @@ def update_standings(
     """
     codes = contest_codes(results)
     is_disruptive = is_revised | (results["final_round"] > 0) | _has_other_versions(connection, results)
-    reranked = np.union1d(codes[is_disruptive], contest_codes(stored)[stored["final_round"] > 0])
+    reranked = np.union1d(codes[is_disruptive], contest_codes(stored)[stored["has_exceptions"]])
     is_incremental = ~np.isin(codes, reranked)
     parts = []
     if is_incremental.any():
@@ -62,6 +62,7 @@ def _merge(newcomers: Columns, stored: Columns) -> Columns:
     for id_name, prefix in (("kernel_id", ""), ("runner_up_id", "runner_up_")):
         place = {name: stored[prefix + name] for name in ("latency_us", "spread_pct")}
         place |= {"kernel_id": stored[id_name], "status": np.full(num_rows(stored), Status.OK, object)}
+        place["final_round"] = np.zeros(num_rows(stored), np.int64)
         newcomers = concat(newcomers, stored | place)
     standings = rank_results(newcomers)
     known = np.searchsorted(contest_codes(standings), contest_codes(stored))

@@ -93,6 +93,13 @@ def test_an_edited_kernel_replaces_its_old_source_in_the_oracle_and_keeps_its_ro
     assert column(database, views.results, "latency_us") == [5, 9]
 
 
+def test_a_config_that_an_edit_removed_loses_the_crown(database):
+    old = [Kernel("mine", name, source_hash="old") for name in ("removed", "kept")]
+    record(database, [(SHAPE, old[0], 1.0), (SHAPE, old[1], 5.0)])
+    record(database, [(SHAPE, Kernel("mine", "kept", source_hash="new"), 9.0)])
+    assert (best(database)["latency_us"], best(database)["num_kernels"]) == (9, 1)
+
+
 def test_the_newest_stack_with_a_valid_kernel_wins_and_older_ones_are_stale(database):
     record(database, [(gemm(m), "a", 1.0) for m in (1, 2, 3)], environment(stack="z, the old one"))
     record(database, [(gemm(1), "a", 2.0), (gemm(2), "a", "crashed")], environment(stack="new"))

@@ -71,12 +71,26 @@ def environ(**lists):
         (environ(ROCR="4,5", CUDA="4,5"), 0, "0", "4"),
         (environ(ROCR="4,5,6", HIP="2,0"), 0, "2", "0"),
         (environ(CUDA="4,5"), 2, "-1", "-1"),
-        (environ(ROCR="4,5", HIP="5"), "5", "1", "5"),
-        (environ(ROCR="4,5", HIP="1"), "1", "1", "1"),
     ],
 )
 def test_a_worker_stays_inside_the_inherited_masks(inherited, gpu, hip, cuda):
     assert masks.single_gpu(inherited, gpu) == environ(HIP=hip, CUDA=cuda)
+
+
+@pytest.mark.parametrize(
+    ("node", "set_by_ray", "gpu_id", "hip"),
+    [
+        (environ(ROCR="2,3,4", HIP="2,3,4"), environ(HIP="2"), "2", "0"),
+        (environ(ROCR="4,5", HIP="0,1"), environ(HIP="1"), "1", "1"),
+        (environ(CUDA="4,5"), environ(HIP="1"), 1, "5"),
+        (environ(HIP="2,6"), environ(CUDA="1"), 1, "6"),
+    ],
+)
+def test_the_gpu_that_ray_gives_is_found_under_the_nodes_masks(monkeypatch, node, set_by_ray, gpu_id, hip):
+    for name, value in (node | set_by_ray).items():
+        monkeypatch.setenv(name, value)
+    index, inherited = masks.ray_assignment(gpu_id, node)
+    assert masks.single_gpu(node | set_by_ray | inherited, index)["HIP_VISIBLE_DEVICES"] == hip
 
 
 def test_a_dry_run_for_a_gpu_needs_none_and_writes_nothing(cli, tmp_path):

@@ -2,12 +2,15 @@
 
 import random
 
+import numpy as np
 import pytest
 from sqlalchemy import select
 
 from kerneloracle.collector.backends.base import Backend, Trial
 from kerneloracle.collector.backends.registry import BackendSpec
+from kerneloracle.collector.runner.messages import Attempt
 from kerneloracle.collector.strategies.exhaustive import Exhaustive
+from kerneloracle.collector.sweep.finals import Finals
 from kerneloracle.collector.sweep.request import SweepObserver, SweepRequest
 from kerneloracle.collector.sweep.run import run_inline
 from kerneloracle.schema import tables, views
@@ -114,6 +117,13 @@ def test_a_repeat_measures_nothing_and_a_new_source_or_stack_everything(database
         winner, report = sweep(database, Scripted([true_us, 50.0], source=source), stack=stack)
         assert (winner["latency_us"], report.plans[0].statuses.total()) == (true_us, 2)
     assert len(database.rows(select(views.results))) == 6
+
+
+def test_leaders_of_a_void_final_round_are_timed_alone():
+    finals = Finals(np.array([10.0, 10.2, 10.4, 20.0]), [])
+    assert finals.next_round((0, 1, 2), [Attempt(1, "out_of_memory", is_void=True)]) == (0,)
+    assert finals.next_round((0,), [Attempt(0, "ok", 10.3)]) == (1,)
+    assert finals.next_round((1,), [Attempt(1, "ok", 10.1)]) == ()
 
 
 def test_failed_pairs_are_measured_again_only_on_request(database):
