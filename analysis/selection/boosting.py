@@ -14,6 +14,7 @@ Booster = lightgbm.Booster
 _MAX_THREADS = 8
 _ROWS_PER_THREAD = 2_000
 _MIN_ROWS_TO_BAG = 4
+_TREES_PER_BLOCK = 25
 _NUM_DRIVERS = 5
 
 
@@ -44,6 +45,14 @@ def fit_booster(
 
 def run_booster(booster: Booster, matrix: np.ndarray) -> np.ndarray:
     return np.asarray(booster.predict(matrix, num_threads=_num_threads(len(matrix))))
+
+
+def run_large_booster(booster: Booster, matrix: np.ndarray) -> np.ndarray:
+    """For boosted regression: a few trees at a time, so that they stay in the cache from row to row."""
+    threads = _num_threads(len(matrix))
+    blocks = range(0, booster.num_trees(), _TREES_PER_BLOCK)
+    parts = [booster.predict(matrix, start, _TREES_PER_BLOCK, num_threads=threads) for start in blocks]
+    return np.sum(parts, axis=0)
 
 
 def load_booster(text: str) -> Booster:

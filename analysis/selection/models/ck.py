@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerneloracle.analysis.selection.boosting import fit_booster
+from kerneloracle.analysis.selection.boosting import fit_booster, run_large_booster
 from kerneloracle.analysis.selection.dataset import Dataset, Pairs
 from kerneloracle.analysis.selection.features import Features
 from kerneloracle.analysis.selection.models.base import Prediction
@@ -85,7 +85,9 @@ class Ck(SingleBooster):
         return cls(features, fit_booster(settings, *_valid_rows(data, features), _NUM_TREES // _DRAFT_SHRINK))
 
     def predict(self, pairs: Pairs, best_us: np.ndarray) -> Prediction:
-        output = self.output(pairs)
+        output = np.concatenate(
+            [run_large_booster(self.booster, part) for part in self.features.chunks(pairs)]
+        )
         return Prediction(output, _megaflops(pairs) / np.maximum(np.expm1(output), _MIN_TFLOPS))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kerneloracle.analysis.selection.boosting import fit_booster
+from kerneloracle.analysis.selection.boosting import fit_booster, run_booster
 from kerneloracle.analysis.selection.dataset import Dataset, Pairs
 from kerneloracle.analysis.selection.features import Features
 from kerneloracle.analysis.selection.models.base import Prediction, sample_rows
@@ -55,6 +55,6 @@ class Forest(SingleBooster):
         )
 
     def predict(self, pairs: Pairs, best_us: np.ndarray) -> Prediction:
-        output = self.output(pairs)
+        output = np.concatenate([run_booster(self.booster, part) for part in self.features.chunks(pairs)])
         efficiency = np.maximum(output, _MIN_TARGET) ** (1 / _POWER)
         return Prediction(output, best_us * pairs.groups.spread(pairs.groups.max(efficiency)) / efficiency)

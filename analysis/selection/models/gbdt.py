@@ -36,6 +36,8 @@ _CONTENDER_SHARE = 0.6
 _TEMPERATURE = 0.025
 # A unit of the ranker's score is worth one temperature of efficiency; it counts ten times the screen's.
 _RANKER_WEIGHT = 10 * _TEMPERATURE
+# With this few problems the ranker has little to learn from, and gets half of that weight.
+_FEW_PROBLEMS = 60
 _OUTSIDER_PENALTY = 1e3
 _BOOSTERS = ("screen", "risk", "ranker")
 
@@ -43,6 +45,7 @@ _BOOSTERS = ("screen", "risk", "ranker")
 @dataclass(frozen=True)
 class Gbdt(Model):
     features: Features
+    num_problems: int
     screen: Booster
     risk: Booster | None
     ranker: Booster | None
@@ -66,7 +69,7 @@ class Gbdt(Model):
         matrix, is_ok = features.matrix(data.pairs.take(rows)), data.is_ok[rows]
         screen = fit_booster(_SCREEN, matrix[is_ok], data.efficiency[rows][is_ok], _SCREEN_TREES)
         risk = None if is_ok.all() else fit_booster(_RISK, matrix, ~is_ok, _RISK_TREES)
-        return cls(features, screen, risk, None)
+        return cls(features, len(data.problems), screen, risk, None)
 
     def _with_ranker(self, data: Dataset, earlier: Booster | None) -> Gbdt:
         groups = data.pairs.groups
@@ -93,7 +96,8 @@ class Gbdt(Model):
             rows = np.flatnonzero(_contenders(pairs.groups, efficiency, _MAX_CONTENDERS))
             contenders = pairs.take(rows)
             ranks = [run_booster(self.ranker, matrix) for matrix in self.features.chunks(contenders)]
-            score[rows] = efficiency[rows] + _RANKER_WEIGHT * np.concatenate(ranks)
+            weight = _RANKER_WEIGHT * self.num_problems / (self.num_problems + _FEW_PROBLEMS)
+            score[rows] = efficiency[rows] + weight * np.concatenate(ranks)
             # The ranker knows the order better, and the screen the gaps: deal its figures out in that order.
             order = contenders.groups.order
             efficiency[rows[order(score[rows])]] = efficiency[rows[order(efficiency[rows])]]
@@ -118,7 +122,7 @@ class Gbdt(Model):
     @classmethod
     def from_state(cls, state: Mapping[str, Any], training: Dataset) -> Gbdt:
         boosters = {name: state[name] and boosting.load_booster(state[name]) for name in _BOOSTERS}
-        return cls(Features.from_state(state["features"]), **boosters)
+        return cls(Features.from_state(state["features"]), len(training.problems), **boosters)
 
 
 def _contenders(groups: Groups, efficiency: np.ndarray, limit: int) -> np.ndarray:

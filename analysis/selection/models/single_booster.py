@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from kerneloracle.analysis.selection import boosting
 from kerneloracle.analysis.selection.dataset import Dataset, Pairs
 from kerneloracle.analysis.selection.features import Features
@@ -19,11 +17,6 @@ class SingleBooster(Model):
     feature_class: ClassVar[type[Features]] = Features
     features: Features
     booster: boosting.Booster
-
-    def output(self, pairs: Pairs) -> np.ndarray:
-        return np.concatenate(
-            [boosting.run_booster(self.booster, part) for part in self.features.chunks(pairs)]
-        )
 
     def explain(self, pairs: Pairs) -> list[str]:
         matrix = self.features.matrix(pairs)
