@@ -43,7 +43,7 @@ def export_selector(
             "Choose with --arch, --num-cus, --product, --op, --origin or --timing."
         )
     tree = Tree.fit_limited(data, max_kernels)
-    tables = build_tables(data, tree, is_limited=max_kernels is not None)
+    tables = build_tables(data, tree)
     summary = [
         f"Kernel selector for {data.scope}.",
         f"{plural(len(tables.kernels), 'kernel')}, measured picks for {len(tables.measured):,} of "

@@ -145,8 +145,10 @@ const Kernel* select_kernel(const Sizes& sizes, const Context& wanted, Predicate
 
     const Node* node = &kNodes[0];
     while (node->kind != Kind::leaf) node = &kNodes[answer(*node, context, sizes) ? node->yes : node->no];
-    for (int place = 0; place < node->items.size; ++place) {
-        entry.back() = at(node->items, place);
+    // The leaf's kernels, and then all of them.
+    const int listed = node->items.size;
+    for (int place = 0; place < listed + static_cast<int>(kKernels.size()); ++place) {
+        entry.back() = place < listed ? at(node->items, place) : place - listed;
         if (can_run(entry) && is_available(kKernels[entry.back()])) return &kKernels[entry.back()];
     }
     return nullptr;

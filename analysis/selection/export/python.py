@@ -26,7 +26,7 @@ def select_kernel(
         return None
     key = (context, *sizes)
     measured = [_MEASURED[key]] if key in _MEASURED else []
-    for kernel in (*measured, *_shortlist(context, sizes)):
+    for kernel in (*measured, *_shortlist(context, sizes), *range(len(_KERNELS))):
         name, contexts, limits = _KERNELS[kernel]
         fits = all(sizes[dim] % step == 0 and low <= sizes[dim] <= high for dim, step, low, high in limits)
         is_available = available is None or name in available

@@ -57,14 +57,13 @@ class Tables:
     failed: Sequence[tuple[int, ...]]
 
 
-def build_tables(data: Dataset, tree: Tree, *, is_limited: bool) -> Tables:
-    """With `is_limited`, a measured problem gets the best of the tree's kernels and not its winner."""
+def build_tables(data: Dataset, tree: Tree) -> Tables:
+    """A measured problem gets the best of the tree's kernels: its winner, unless they were limited."""
     names = {name for problem in data.problems for name in problem.dims}
     dims = [name for name in _USUAL_ORDER if name in names] + sorted(names - {*_USUAL_ORDER, "batch"})
     dims += ["batch"] if "batch" in names else []
     contexts = list(data.examples_by_context)
-    shipped = tree.kernels if is_limited else np.union1d(tree.kernels, data.oracle_kernel)
-    places = {kernel: place for place, kernel in enumerate(shipped.tolist())}
+    places = {kernel: place for place, kernel in enumerate(tree.kernels)}
     learned = learn_rules(data)
 
     def key(problem: Problem) -> tuple[int, ...]:
@@ -72,7 +71,7 @@ def build_tables(data: Dataset, tree: Tree, *, is_limited: bool) -> Tables:
 
     rows = [_kernel_row(data, kernel, learned[kernel], dims) for kernel in places]
     pairs = data.pairs
-    is_usable = np.isin(pairs.kernel, shipped) & meets_declared_rules(pairs)
+    is_usable = np.isin(pairs.kernel, tree.kernels) & meets_declared_rules(pairs)
     score = np.where(is_usable, data.efficiency, 0)
     score[data.oracle_rows] *= 2
     best = pairs.groups.best_rows(score)

@@ -21,19 +21,17 @@ from kerneloracle.schema.requirements import CHOICE_FIELDS
 
 _POOL_SIZE = 1000
 _BEST_PER_PROBLEM = 16
-# Above any score of the nearest-shape rule, which orders the kernels that a leaf does not list.
+# Above any score of the nearest-shape rule, which orders the kernels that are not shipped.
 _LISTED_SCORE = 2
 
 
 class Tree(Model):
-    def __init__(self, nodes: Sequence[Node], training: Dataset) -> None:
-        self.nodes = nodes
-        self._nearest = Nearest(training)
+    """`kernels` are all that it ships, best first. They are tried in turn when none in the leaf will do."""
 
-    @property
-    def kernels(self) -> np.ndarray:
-        """Those that some leaf lists."""
-        return np.unique([kernel for node in self.nodes for kernel in node.kernels])
+    def __init__(self, nodes: Sequence[Node], kernels: Sequence[int], training: Dataset) -> None:
+        self.nodes = nodes
+        self.kernels = kernels
+        self._nearest = Nearest(training)
 
     @classmethod
     def fit(cls, data: Dataset, earlier: Any = None) -> Tree:
@@ -49,7 +47,10 @@ class Tree(Model):
         must_cover = np.array([np.isin(pool, kernels) for kernels in safe], bool).reshape(
             len(safe), len(pool)
         )
-        return cls(TreeGrower(with_assumed_losers(data), pool, must_cover).nodes, data)
+        nodes = TreeGrower(with_assumed_losers(data), pool, must_cover).nodes
+        useful = [*data.oracle_kernel, *(kernel for node in nodes for kernel in node.kernels)]
+        shipped = np.intersect1d(pool, useful) if max_kernels is None else pool
+        return cls(nodes, shipped[np.argsort(-data.mean_efficiency[shipped], kind="stable")].tolist(), data)
 
     def path(self, problem: Problem) -> Iterator[tuple[Node, bool]]:
         """The nodes from the root to the leaf, each with its answer."""
@@ -61,14 +62,15 @@ class Tree(Model):
         yield node, True
 
     def list_scores(self, pairs: Pairs) -> np.ndarray:
-        """Positive for the kernels that each problem's leaf lists, the first highest; else 0."""
+        """Highest for the kernels of each problem's leaf, in order; 0 for those that are not shipped."""
         known = self._nearest.training.kernels
         places = known.locate(pairs.kernels)[pairs.kernel]
         scores = np.zeros(len(pairs))
         for start, size in zip(pairs.groups.starts, pairs.groups.sizes, strict=True):
             *_, (leaf, _) = self.path(pairs.problems[pairs.problem[start]])
             by_kernel = np.zeros(len(known) + 1)
-            by_kernel[list(leaf.kernels)] = np.arange(len(leaf.kernels), 0, -1)
+            by_kernel[self.kernels] = np.arange(len(self.kernels), 0, -1)
+            by_kernel[list(leaf.kernels)] = np.arange(len(leaf.kernels), 0, -1) + len(self.kernels)
             scores[start : start + size] = by_kernel[places[start : start + size]]
         return scores
 
@@ -95,7 +97,7 @@ class Tree(Model):
         return list(self.importances())
 
     def state(self) -> dict[str, Any]:
-        return {"nodes": [asdict(node) for node in self.nodes]}
+        return {"nodes": [asdict(node) for node in self.nodes], "kernels": self.kernels}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any], training: Dataset) -> Tree:
@@ -103,7 +105,7 @@ class Tree(Model):
             Node(**{**fields, "question": fields["question"] and Question(**fields["question"])})
             for fields in state["nodes"]
         ]
-        return cls(nodes, training)
+        return cls(nodes, state["kernels"], training)
 
 
 def least_loss_subset(efficiency: np.ndarray, count: int) -> np.ndarray:
