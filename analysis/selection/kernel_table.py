@@ -79,6 +79,26 @@ class KernelTable:
             self._located[others] = np.array([self._find(kernel) for kernel in others], np.int64)
         return self._located[others].copy()
 
+    def mixed_with(self, places: np.ndarray, newcomers: Sequence[Kernel]) -> KernelTable:
+        """Our kernels at `places`, and the next newcomer wherever a place is -1. What is already known of
+        ours is reused: reading thousands of parameter dicts again takes longer than ranking them."""
+        others, is_new = KernelTable(newcomers), places < 0
+        remaining = iter(others)
+        mixed = KernelTable([self[place] if place >= 0 else next(remaining) for place in places.tolist()])
+        merged = []
+        for ours, theirs, absent in (
+            (self.numbers, others.numbers, np.nan),
+            (self.texts, others.texts, None),
+        ):
+            columns = {name: values[places] for name, values in ours.items()}
+            for name, values in columns.items():
+                values[is_new] = theirs.get(name, absent)
+            merged.append(columns)
+        mixed.columns = (merged[0], merged[1])
+        self._located[mixed] = places.copy()
+        self._located[mixed][is_new] = self.locate(others)
+        return mixed
+
     def _find(self, kernel: Kernel) -> int:
         namesakes = self.indexes_by_name.get(kernel.name, [])
         return next((index for index in namesakes if self[index].params == kernel.params), -1)

@@ -138,11 +138,11 @@ def read_candidates(problem: Problem, configs: Iterable[Mapping[str, Any]], trai
     problem_of_row = np.zeros(len(places), np.int64)
     if -1 not in places:
         return Pairs([problem], known, problem_of_row, np.array(places, np.int64))
-    kernels = [
-        known[place] if place >= 0 else _new_kernel(config, known)
-        for config, place in zip(configs, places, strict=True)
+    newcomers = [
+        _new_kernel(config, known) for config, place in zip(configs, places, strict=True) if place < 0
     ]
-    return Pairs([problem], KernelTable(kernels), problem_of_row, np.arange(len(places)))
+    kernels = known.mixed_with(np.array(places), newcomers)
+    return Pairs([problem], kernels, problem_of_row, np.arange(len(places)))
 
 
 def _known_place(config: Mapping[str, Any], known: KernelTable) -> int:

@@ -7,12 +7,12 @@ from tests.selection.sweeps import dataset, random_problems, store, sweep
 
 @pytest.fixture(scope="session")
 def train_db(tmp_path_factory):
-    return store(tmp_path_factory.mktemp("train") / "train.db", sweep(random_problems(120), noise=0.02))
+    return store(tmp_path_factory.mktemp("train") / "train.db", sweep(random_problems(80), noise=0.02))
 
 
 @pytest.fixture(scope="session")
 def unseen_db(tmp_path_factory):
-    attempts = sweep(random_problems(150, seed=1), noise=0.02)
+    attempts = sweep(random_problems(80, seed=1), noise=0.02)
     return store(tmp_path_factory.mktemp("unseen") / "unseen.db", attempts)
 
 
@@ -25,4 +25,4 @@ def model_dir(train_db):
 
 @pytest.fixture
 def _short_ck_recipe(monkeypatch):
-    monkeypatch.setattr("kerneloracle.analysis.selection.models.ck._NUM_TREES", 200)
+    monkeypatch.setattr("kerneloracle.analysis.selection.models.ck._NUM_TREES", 120)

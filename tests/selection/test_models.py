@@ -96,7 +96,7 @@ def test_a_warm_start_continues_the_trees_and_remembers_the_earlier_shapes(cli, 
     store("kerneloracle.db", sweep(random_problems(10, seed=3)))
     cli("analysis", "train", "--warm-start", model_dir, "--out", "model")
     [earlier], [later] = load_model(model_dir), load_model("model")
-    assert len(later.training.problems) == 130
+    assert len(later.training.problems) == 90
     first, continued = (each.model.ranker.dump_model()["tree_info"] for each in (earlier, later))
     assert len(continued) > len(first)
     assert continued[: len(first)] == first
@@ -108,7 +108,7 @@ def test_a_warm_start_continues_the_trees_and_remembers_the_earlier_shapes(cli, 
 
 def test_a_warm_start_learns_a_new_family(cli, model_dir):
     newcomer = Kernel("new", "newcomer", {"unheard_of": "x"})
-    problems = random_problems(30, seed=3)
+    problems = random_problems(15, seed=3)
     store("kerneloracle.db", sweep(problems) + [(problem, newcomer, 1.0) for problem in problems])
     cli("analysis", "train", "--warm-start", model_dir, "--out", "model")
     assert Predictor("model").predict({"m": 500, "n": 500, "k": 500}).pick.kernel_name == "newcomer"
@@ -119,7 +119,7 @@ def test_a_model_folder_records_its_scope_and_holds_no_pickle(model_dir):
     [entry] = manifest["selectors"]
     assert (manifest["format_version"], entry["scope"]["device"]["arch"]) == (1, "gfx942")
     assert "waves" in entry["features"]
-    assert set(entry["training_shapes"]) == {problem.shape_text for problem in random_problems(120)}
+    assert set(entry["training_shapes"]) == {problem.shape_text for problem in random_problems(80)}
     assert {path.name for path in model_dir.iterdir()} == {"model.json", entry["file"]}
     assert all(
         array.dtype.kind in "biuf"

@@ -39,7 +39,7 @@ def test_a_prediction_has_consistent_figures_an_interval_and_reasons(predictor):
 
 
 def test_a_training_problem_is_answered_from_its_measurements(cli, predictor, train_db):
-    problem = random_problems(120)[0]
+    problem = random_problems(80)[0]
     out = cli(
         "analysis", "oracle", "--db", train_db, "--m", problem.m, "--n", problem.n, "--format", "json"
     ).out

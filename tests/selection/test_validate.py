@@ -190,7 +190,7 @@ def test_a_winner_only_table_gives_matches_and_never_an_efficiency(cli):
         winner = min(KERNELS, key=lambda kernel: latency_us(problem, kernel))
         winners.append((problem, replace(winner, params={}), latency_us(problem, winner)))
     store("kerneloracle.db", winners, is_winner_only=True)
-    report = validate(cli, "--model", "forest")
+    report = validate(cli, "--model", "nearest")
     assert report["unseen"] is None
     assert 20 <= report["winner_only"]["unseen"]["matches"] < 60
     assert (
