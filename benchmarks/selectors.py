@@ -1,7 +1,7 @@
 """Our selector beside Composable Kernel's recipe on the public sets: regret, speed, intervals and export.
 
 Each model is trained by `analysis train` on a set's train file and scored on its test file. All five sets
-take about 20 minutes, nearly all of it the CK recipe.
+take over half an hour, nearly all of it the CK recipe.
 """
 
 import json
