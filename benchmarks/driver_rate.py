@@ -1,9 +1,11 @@
 """How many results a second one driver schedules and commits, for 512 stand-in workers that answer at once.
 
-Each reply is pickled and unpickled, and has seven samples a result. Finals and control runs are held as in
-a real sweep. Ray's own cost is not included: a driver makes at most 400 calls a second.
+The driver's share of the transport is paid: it pickles each batch of jobs, and unpickles a reply with as many
+outcomes, of seven samples each. Finals and control runs are held as in a real sweep. Ray's own cost is not
+included: a driver makes at most 400 calls a second.
 """
 
+import functools
 import pickle
 import random
 import tempfile
@@ -46,6 +48,21 @@ class Listed(Backend):
         raise AssertionError("the workers of this benchmark launch nothing")
 
 
+@functools.cache
+def outcome_of(kernels):
+    attempts = [
+        Attempt(kernel, "ok", 100 + kernel + random.random(), 1.0, 1e-3, SAMPLES) for kernel in kernels
+    ]
+    return Outcome(attempts, PAIR_S)
+
+
+@functools.cache
+def pickled_reply(num_outcomes):
+    """Making and pickling outcomes is the workers' cost, so it is paid once."""
+    outcomes = [outcome_of((kernel,)) for kernel in range(num_outcomes)]
+    return pickle.dumps([pickle.loads(pickle.dumps(outcome)) for outcome in outcomes])
+
+
 class InstantWorker(Handle):
     """Answers for as many jobs as a device would finish while its call lingers."""
 
@@ -65,14 +82,12 @@ class InstantWorker(Handle):
         return future
 
     def _exchange(self, jobs, linger_s):
-        self._queue += pickle.loads(pickle.dumps(jobs))
+        pickle.dumps(jobs)
+        self._queue += jobs
         count = max(1, min(int(linger_s / PAIR_S), len(self._queue) // 2))
         done, self._queue = self._queue[:count], self._queue[count:]
-        outcomes = [Outcome([self._attempt(kernel) for kernel in job.kernels], PAIR_S) for job in done]
-        return pickle.loads(pickle.dumps(outcomes))
-
-    def _attempt(self, kernel):
-        return Attempt(kernel, "ok", 100 + kernel + random.random(), 1.0, 1e-3, SAMPLES)
+        pickle.loads(pickled_reply(len(done)))
+        return [outcome_of(job.kernels) for job in done]
 
     def dismiss(self):
         pass

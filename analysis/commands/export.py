@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import click
 from click.core import ParameterSource
 
-from kerneloracle.schema.commands.options import ALL_FILTERS, db_option, filter_options
+from kerneloracle.schema.commands.options import ALL_FILTERS, PERCENT, db_option, filter_options
 from kerneloracle.schema.commands.output import note
 from kerneloracle.schema.errors import UsageError
 from kerneloracle.schema.text import atomic_output
@@ -47,7 +47,7 @@ _FORMATS_OF_OPTION = {
 )
 @click.option(
     "--margin",
-    type=click.FloatRange(0, 100),
+    type=PERCENT,
     default=3.0,
     show_default=True,
     metavar="PERCENT",

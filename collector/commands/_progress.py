@@ -22,9 +22,11 @@ from kerneloracle.collector.plan import PairState, Plan
 from kerneloracle.collector.sweep.request import PlanReport, SweepObserver, SweepReport
 from kerneloracle.schema.commands.output import note, print_rows, say
 from kerneloracle.schema.errors import OracleError
-from kerneloracle.schema.records import Status
+from kerneloracle.schema.records import Origin, Status
 from kerneloracle.schema.text import plural, printable
 
+# SIGINT too, which a shell script's background jobs start out ignoring.
+_STOPS = (signal.SIGTERM, signal.SIGINT)
 _LOG_INTERVAL_S = 15.0
 _MAX_PROBLEMS_NAMED = 20
 
@@ -56,7 +58,7 @@ class TerminalProgress(SweepObserver):
         self._last_logged = 0.0
 
     def __enter__(self) -> TerminalProgress:
-        self._outer_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        self._outer_handlers = {stop: signal.signal(stop, signal.default_int_handler) for stop in _STOPS}
         if not self._bar.disable:
             self._bar.start()
         return self
@@ -64,7 +66,8 @@ class TerminalProgress(SweepObserver):
     def __exit__(self, *exception: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
-        signal.signal(signal.SIGTERM, self._outer_handler)
+        for stop, handler in self._outer_handlers.items():
+            signal.signal(stop, handler)
 
     def note(self, message: str) -> None:
         if self._bar.disable:
@@ -128,9 +131,9 @@ def print_summary(report: SweepReport) -> None:
                 say(f"  {status:<14}{part.statuses[status]:>10,}")
         if part.stop_reason:
             say(part.stop_reason)
-    say(
-        f"Took {report.elapsed_s:.1f} s; devices were busy {report.busy_pct:.0f}% of the time after start-up."
-    )
+    busy = f"; devices were busy {report.busy_pct:.0f}% of the time after start-up"
+    is_live = any(part.statuses and part.plan.environment.origin == Origin.MEASURED for part in report.plans)
+    say(f"Took {report.elapsed_s:.1f} s{busy if is_live else ''}.")
 
 
 def require_complete(report: SweepReport) -> None:

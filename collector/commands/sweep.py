@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,11 +16,14 @@ from kerneloracle.collector.commands._options import (
 )
 from kerneloracle.schema.commands.group import command_line
 from kerneloracle.schema.commands.options import db_option, format_option
+from kerneloracle.schema.commands.output import note
 from kerneloracle.schema.errors import UsageError
 
 if TYPE_CHECKING:
     from kerneloracle.collector.backends.registry import BackendSpec
     from kerneloracle.collector.sweep.request import Placement
+
+_FIRST_LOOK_PAIRS = "400"
 
 
 @click.command("sweep")
@@ -94,7 +98,9 @@ def command(
       collector sweep --kernels mine.py --shapes awkward --executor local
       collector sweep --arch gfx942 --strategy guided --budget 2%
     """
+    from kerneloracle.collector.backends.registry import BackendSpec
     from kerneloracle.collector.commands import _sweeping
+    from kerneloracle.collector.runner.probe import has_gpu_driver
     from kerneloracle.collector.sweep.request import SweepRequest
     from kerneloracle.collector.sweep.workload import ShapeWorkload
 
@@ -106,6 +112,15 @@ def command(
         raise UsageError(
             "A replay takes its shapes and kernels from its files. Drop --shapes, --backend and --kernels."
         )
+    typed = command_line()
+    names_its_work = any(
+        (placement.arch, placement.address, shapes, replay, reproduce, budget, dtypes, layouts)
+    )
+    if not names_its_work and backends == BackendSpec() and strategy == "exhaustive" and has_gpu_driver():
+        # A GPU's whole space takes an hour, and a first try should take minutes.
+        shapes, strategy, budget = ("small",), "guided", _FIRST_LOOK_PAIRS
+        typed += ["--shapes", *shapes, "--strategy", strategy, "--budget", budget]
+        note(f"A first look: {shlex.join(typed)}\nFor the full sweep, give --arch or --shapes.")
     choice = _sweeping.StrategyChoice(strategy, budget, seed)
     flags = reproduction_flags(backends, placement, cache, stack_label, timeout_s)
     workload = ShapeWorkload(shapes, dtypes, layouts)
@@ -117,7 +132,7 @@ def command(
         cache,
         timeout_s,
         stack_label,
-        command_line(),
+        typed,
         flags,
         retry_failed,
     )

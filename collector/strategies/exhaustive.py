@@ -25,7 +25,8 @@ class Exhaustive(Strategy):
         pairs: list[Pair] = []
         while len(pairs) < limit and not self.is_finished:
             problem = last_problem if last_problem in self._open else self._next_problem()
-            taken, left = np.split(self._open[problem], [limit - len(pairs)])
+            room = limit - len(pairs)
+            taken, left = self._open[problem][:room], self._open[problem][room:]
             pairs += [(problem, kernel) for kernel in taken.tolist()]
             self._open[problem] = left
             if not len(left):

@@ -92,20 +92,15 @@ class Campaign:
             (self._final_jobs if job.purpose == Purpose.FINAL else self._requeued).append(job)
 
     def rows(self, job: Job, attempts: list[Attempt], card_id: int) -> list[Row]:
+        environment_id, problem_id, rows = self._environment_id, self._problem_ids[job.problem], []
         label = next(_round_labels) if job.purpose == Purpose.FINAL else 0
-        where = self._environment_id, self._problem_ids[job.problem]
-        return [
-            (
-                *where,
+        for attempt in attempts if job.kernels else ():
+            kernel_id, own_label = (
                 self._kernel_ids[attempt.kernel],
-                card_id,
-                job.purpose,
-                label * (attempt.status == Status.OK),
-                attempt,
+                label if attempt.status == Status.OK else 0,
             )
-            for attempt in attempts
-            if job.kernels
-        ]
+            rows.append((environment_id, problem_id, kernel_id, card_id, job.purpose, own_label, attempt))
+        return rows
 
     def settle(self, job: Job, outcome: Outcome, pace: Pace | None) -> None:
         """Take in the outcome of a search or a final."""
@@ -115,20 +110,22 @@ class Campaign:
         if job.purpose == Purpose.FINAL:
             self._settle_final(job, outcome)
             return
-        attempt = outcome.attempts[-1]
-        is_ok = attempt.status == Status.OK
-        self.statuses[attempt.status] += 1
-        self.plan.state[problem, attempt.kernel] = PairState.OK if is_ok else PairState.FAILED
-        self.plan.latency_us[problem, attempt.kernel] = attempt.latency_us
-        if is_ok and self.can_retime:
-            self._best_us[problem] = min(self._best_us[problem], attempt.latency_us)
+        kernel, status, latency_us = outcome.attempts[-1][:3]
+        pair = problem, kernel
+        self.statuses[status] += 1
+        self.plan.state[pair] = PairState.OK if status == Status.OK else PairState.FAILED
+        self.plan.latency_us[pair] = latency_us
+        if status == Status.OK and self.can_retime:
+            if latency_us < self._best_us[problem]:
+                self._best_us[problem] = latency_us
             self._unconfirmed.add(problem)
             if len(outcome.attempts) == 1:
                 self.known_good.append(job)
-            if pace and attempt.latency_us < _HOPELESS_RATIO * self._best_us[problem]:
-                self._paces[problem].append((attempt.kernel, pace))
-        self.strategy.observe((problem, attempt.kernel), outcome.cost_s, outcome.compile_s)
-        self._open_finals_if_due(problem)
+            if pace and latency_us < _HOPELESS_RATIO * self._best_us[problem]:
+                self._paces[problem].append((kernel, pace))
+        self.strategy.observe(pair, outcome.cost_s, outcome.compile_s)
+        if not self._open_jobs[problem]:
+            self._open_finals_if_due(problem)
 
     def _open_finals_if_due(self, problem: int) -> None:
         if (
@@ -140,8 +137,9 @@ class Campaign:
         self._unconfirmed.remove(problem)
         latency_us = self.plan.latency_us[problem]
         hopes_us = latency_us.copy()
-        for kernel, (series, num_readings) in self._paces.pop(problem, ()):
-            hopes_us[kernel] /= series.slowdown(num_readings)
+        if paces := self._paces.pop(problem, None):
+            slowdowns = {pace: pace[0].slowdown(pace[1]) for pace in {pace for _, pace in paces}}
+            hopes_us[[kernel for kernel, _ in paces]] /= [slowdowns[pace] for _, pace in paces]
         invited = [kernel for kernel in self._baselines if self.plan.state[problem, kernel] == PairState.OK]
         invited += [self._incumbents[problem]] if problem in self._incumbents else []
         self._finals[problem] = Finals(np.fmin(hopes_us, latency_us), invited)

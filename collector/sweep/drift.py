@@ -24,21 +24,20 @@ class ControlSeries:
         self.job = job._replace(purpose=Purpose.CONTROL, best_us=math.inf)
         self.readings_us = [outcome.attempts[-1].latency_us]
         self._costs_s: deque[float] = deque([0.0], 3)
+        # What to note with a timing, to ask for its `slowdown` later.
+        self.pace = self, 1
         self._spacing = _FIRST_SPACING
-        self._queued_s = 0.0
 
-    def is_due_after(self, job_cost_s: float) -> bool:
-        """Call for each job that is queued; True means that the control should follow it."""
-        self._queued_s += job_cost_s
-        if self._queued_s < self._spacing * max(min(self._costs_s), job_cost_s):
-            return False
-        self._queued_s, self._spacing = 0.0, min(_LAST_SPACING, 2 * self._spacing)
-        return True
+    def next_gap(self, job_cost_s: float) -> int:
+        """How many jobs of that cost to run before the next reading."""
+        spacing, self._spacing = self._spacing, min(_LAST_SPACING, 2 * self._spacing)
+        return math.ceil(spacing * max(1.0, min(self._costs_s) / job_cost_s))
 
     def read(self, outcome: Outcome) -> None:
         if outcome.attempts[-1].status == Status.OK:
             self.readings_us.append(outcome.attempts[-1].latency_us)
             self._costs_s.append(outcome.cost_s)
+            self.pace = self, len(self.readings_us)
 
     def slowdown(self, num_readings: int) -> float:
         """How much slower than now the card may have been, just after that many readings."""

@@ -18,6 +18,7 @@ _MIN_QUEUED, _MAX_QUEUED = 2, 2000
 # Enough for the node's CPUs to compile well ahead of the device.
 _MIN_QUEUED_WHILE_COMPILING = 32
 _MAX_QUEUED_FINALS = 2
+_COSTS_REMEMBERED = 10
 _MAX_SUSPECTS, _MAX_SUSPICION_S = 8, 2.0
 _CHECKS_BEFORE_RETIRING = 3
 
@@ -39,6 +40,7 @@ class Lane:
         self._check: Job | None = None
         self._pair_cost_s = math.inf
         self._num_searches = 0
+        self._jobs_until_control = 1
         self._last_problem: dict[int, int] = {}
 
     def top_up(self, horizon_s: float) -> list[Job]:
@@ -54,13 +56,20 @@ class Lane:
                 campaign.next_searches(room, self._last_problem.get(campaign.number)) if room > 0 else []
             )
             room -= len(searches)
-            for job in searches:
-                jobs.append(job)
-                self._last_problem[campaign.number] = job.problem
-                if self.control and self.control.is_due_after(self._pair_cost_s):
-                    jobs.append(self.control.job)
+            if searches:
+                self._last_problem[campaign.number] = searches[-1].problem
+                jobs += self._with_controls(searches)
         self.queued += jobs
         return jobs
+
+    def _with_controls(self, searches: list[Job]) -> list[Job]:
+        jobs: list[Job] = []
+        while self.control and len(searches) >= self._jobs_until_control:
+            jobs += [*searches[: self._jobs_until_control], self.control.job]
+            searches = searches[self._jobs_until_control :]
+            self._jobs_until_control = self.control.next_gap(self._pair_cost_s)
+        self._jobs_until_control = max(1, self._jobs_until_control - len(searches))
+        return jobs + searches
 
     def _queued_finals(self) -> int:
         return sum(job.purpose == Purpose.FINAL for job in self.queued)
@@ -76,9 +85,9 @@ class Lane:
     def receive(self, outcomes: list[Outcome]) -> list[Row]:
         """Outcomes come in the order of their jobs. Returns the rows to store."""
         rows: list[Row] = []
-        for outcome in outcomes:
-            job = self.queued.popleft()
-            self.busy_s += outcome.cost_s
+        jobs = [self.queued.popleft() for _ in outcomes]
+        self._learn_costs(jobs, outcomes)
+        for job, outcome in zip(jobs, outcomes, strict=True):
             status = outcome.attempts[-1].status if outcome.attempts else Status.OK
             if status == Status.OK and (self.suspects or self.failed_checks):
                 rows += self._convict_suspects()
@@ -90,6 +99,17 @@ class Lane:
                 self.suspected_since = self.suspected_since if self.suspects else time.monotonic()
                 self.suspects.append((job, outcome))
         return rows
+
+    def _learn_costs(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
+        self.busy_s += sum([outcome.cost_s for outcome in outcomes])
+        costs_s = [
+            each.cost_s for job, each in zip(jobs, outcomes, strict=True) if job.purpose == Purpose.SEARCH
+        ]
+        if costs_s:
+            remembered = min(self._num_searches, _COSTS_REMEMBERED)
+            total_s = sum(costs_s) + (remembered and remembered * self._pair_cost_s)
+            self._pair_cost_s = max(total_s / (remembered + len(costs_s)), 1e-6)
+            self._num_searches += len(costs_s)
 
     def _take_control(self, job: Job, outcome: Outcome, status: str) -> list[Row]:
         if job is self._check:
@@ -105,15 +125,9 @@ class Lane:
 
     def _settle(self, job: Job, outcome: Outcome) -> list[Row]:
         campaign = self.campaigns[job.plan]
-        if job.purpose == Purpose.SEARCH:
-            self._num_searches += 1
-            weight = max(0.1, 1 / self._num_searches)
-            earlier_s = self._pair_cost_s if self._num_searches > 1 else 0.0
-            self._pair_cost_s = (1 - weight) * earlier_s + weight * max(outcome.cost_s, 1e-6)
-            if not self.control and campaign.can_retime and outcome.attempts[0].status == Status.OK:
-                self.control = ControlSeries(job, outcome)
-        pace = (self.control, len(self.control.readings_us)) if self.control else None
-        campaign.settle(job, outcome, pace)
+        if not self.control and campaign.can_retime and job.purpose == Purpose.SEARCH:
+            self.control = ControlSeries(job, outcome) if outcome.attempts[0].status == Status.OK else None
+        campaign.settle(job, outcome, self.control.pace if self.control else None)
         return campaign.rows(job, outcome.attempts, self._card_id)
 
     def _convict_suspects(self) -> list[Row]:

@@ -63,7 +63,8 @@ def test_a_margin_inside_the_noise_is_a_tie(cli, stored):
 
 
 def test_an_older_source_does_not_count(cli, stored):
-    record(stored, [(ADD, kernel("explicit_parallel", 1024, "edited"), 24.0)])
+    edited = [("explicit_parallel", 24.0), ("direct", 12.0)]
+    record(stored, [(ADD, kernel(strategy, 1024, "edited"), latency_us) for strategy, latency_us in edited])
     assert speedups(cli, "speedup") == [("direct", 0.5), ("explicit_parallel", 0.25)]
 
 

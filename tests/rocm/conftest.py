@@ -45,7 +45,13 @@ class ClusterWorker(Handle):
 
     def _answer(self, method, function=None, *arguments):
         if method == "start":
-            return WorkerInfo(self._cluster.devices[self._index], "rocm 7", "node", f"card {self._index}", {})
+            return WorkerInfo(
+                self._cluster.devices[self._index],
+                "rocm 7",
+                "node",
+                f"card {self._index}",
+                {"torch": "stand-in"},
+            )
         return function and (self._cluster.fault(self._index) or function(*arguments))
 
     def dismiss(self):

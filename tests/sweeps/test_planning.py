@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerneloracle.collector.runner import masks
+from kerneloracle.collector.runner import masks, probe
 from kerneloracle.schema.errors import UsageError
 from kerneloracle.schema.shapes.presets import PRESETS
 from kerneloracle.schema.shapes.resolve import read_shapes
+from tests.support.records import MI300X
 
 
 def sizes(text, name):
@@ -100,6 +101,14 @@ def test_a_dry_run_for_a_gpu_needs_none_and_writes_nothing(cli, tmp_path):
     assert len(plan) == 40
     assert all("fp8_e4m3fnuz" in row["problem"] and row["missing"] == row["kernels"] > 100 for row in plan)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_without_flags_a_gpu_gets_a_short_first_look(cli, monkeypatch):
+    monkeypatch.setattr(probe, "has_gpu_driver", lambda: True)
+    monkeypatch.setattr(probe, "local_gpus", lambda: [MI300X])
+    printed = cli("collector", "sweep", "--dry-run")
+    assert "--strategy guided --budget 400" in printed.err
+    assert "gfx942 (304 CUs, AMD Instinct MI300X): 16 problems" in printed.out
 
 
 def test_an_absent_arch_fails_and_lists_what_is_there(cli):
