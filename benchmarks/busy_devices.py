@@ -13,9 +13,10 @@ from tests.support.commands import Started
 from tests.support.stand_ins import StandIns
 
 NUM_WORKERS, SLEEP_S = 16, 0.02
+# Shapes, kernels and flags. Each sweep gives the devices 30 to 60 s of work.
 SWEEPS = {
-    "exhaustive": (60, []),
-    "guided": (300, ["--strategy", "guided", "--budget", "20%"]),
+    "exhaustive": (60, 400, []),
+    "guided": (60, 4608, ["--strategy", "guided", "--budget", "15%"]),
 }
 
 
@@ -32,10 +33,10 @@ def busy_pct(log):
 
 def main():
     argument_parser(__doc__).parse_args()
-    for strategy, (num_shapes, flags) in SWEEPS.items():
+    for strategy, (num_shapes, num_kernels, flags) in SWEEPS.items():
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            stand_ins = StandIns(folder, kernels=400, sleep_s=SLEEP_S)
+            stand_ins = StandIns(folder, kernels=num_kernels, sleep_s=SLEEP_S)
             flags = [*stand_ins.flags(num_shapes), "--workers", NUM_WORKERS, *flags]
             with Started("collector", "sweep", *flags, environ=stand_ins.environ) as sweep:
                 sweep.finish(timeout_s=600)

@@ -60,8 +60,8 @@ def build_plan(
     shape = len(workload), len(indexes)
     if shape[0] * shape[1] > MAX_PLAN_CELLS:
         raise UsageError(
-            f"{shape[0]:,} problems x {shape[1]:,} kernels is over the limit of {MAX_PLAN_CELLS:,} pairs for one "
-            "sweep. Split the shapes over several sweeps."
+            f"{shape[0]:,} problems x {shape[1]:,} kernels is over the limit of {MAX_PLAN_CELLS:,} pairs "
+            "for one sweep. Split the shapes over several sweeps."
         )
     state = np.zeros(shape, np.int8)
     for row, kernel_indexes in candidates:

@@ -58,7 +58,7 @@ HARDWARE = (
 
 
 def canonical_arch(name: str) -> str:
-    """`sm90` becomes `sm_90`, and `gfx942:sramecc+:xnack-` becomes `gfx942`. Unknown names stay as they are."""
+    """`sm90` becomes `sm_90`, and `gfx942:sramecc+:xnack-` becomes `gfx942`. Unknown names are kept."""
     arch = name.strip().partition(":")[0].lower()
     if match := re.fullmatch(r"sm_?(\d+)a?", arch):
         return f"sm_{match[1]}"

@@ -12,9 +12,9 @@ from kerneloracle.schema.hardware import canonical_arch
 from kerneloracle.schema.ops import canonical_op
 from kerneloracle.schema.records import Environment
 
-_SHARED = """environment_id arch num_cus product stack timing origin problem_id op dtype dtype_b dtype_out layout
-variant batch m n k dims kernel_id family kernel_name params latency_us spread_pct tflops bandwidth_gb_s
-roofline_pct is_beyond_roofline is_baseline"""
+_SHARED = """environment_id arch num_cus product stack timing origin problem_id op dtype dtype_b dtype_out
+layout variant batch m n k dims kernel_id family kernel_name params latency_us spread_pct tflops
+bandwidth_gb_s roofline_pct is_beyond_roofline is_baseline"""
 _WINNER = "runner_up margin_pct is_tie num_kernels coverage_pct is_winner_only"
 
 

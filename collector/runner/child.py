@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import pickle
 import re
 import select
 import signal
@@ -108,10 +109,25 @@ class Child:
 
         `timeout_s` runs from each of the child's heartbeats. It has `grace_s` more for its first.
         """
+        self.send(method, *arguments, grace_s=grace_s)
+        return self.receive(timeout_s, grace_s)
+
+    def send(self, method: str, *arguments: Any, grace_s: float = UNTIMED_LIMIT_S) -> None:
         self._heartbeat.position = 0
         self._heartbeat.beat(grace_s)
+        self._write(method, arguments, is_ahead=False)
+
+    def send_ahead(self, method: str, *arguments: Any) -> None:
+        """Queue a request behind the running one, so that the device need not wait for this process to wake.
+        The child drops it, without an answer, if the running one ends in a `Failure`."""
+        self._write(method, arguments, is_ahead=True)
+
+    def _write(self, method: str, arguments: tuple[Any, ...], *, is_ahead: bool) -> None:
+        with contextlib.suppress(OSError):  # `receive` finds out why
+            self._connection.send_bytes(pickle.dumps((method, arguments, is_ahead)))
+
+    def receive(self, timeout_s: float, grace_s: float = UNTIMED_LIMIT_S) -> Any:
         try:
-            self._connection.send((method, arguments))
             while not (ready := self._poller.poll(_POLL_INTERVAL_MS)):
                 if self._heartbeat.silence_s > timeout_s:
                     return self._end(Status.TIMEOUT, f"No progress for {timeout_s or grace_s:g} s")

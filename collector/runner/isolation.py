@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import psutil
 
@@ -18,6 +19,18 @@ _MAX_ATTEMPTS = {Status.CRASHED: 3, Status.TIMEOUT: 2, Status.OUT_OF_MEMORY: 2, 
 _START_PAUSES_S = (0, 0, 2, 5, 15)
 _FIRST_OPEN_LIMIT_S, _REOPEN_LIMIT_S = 500.0, 120.0
 _LEAK_LIMIT_BYTES = 512 * 2**20
+
+
+class Task(NamedTuple):
+    """A job with its problem, and its plan's kernels."""
+
+    job: Job
+    problem: Problem
+    kernels: Sequence[Kernel]
+
+    def request(self) -> tuple[str, Problem, list[Kernel], float]:
+        job = self.job
+        return job.purpose, self.problem, [self.kernels[index] for index in job.kernels], job.best_us
 
 
 def failed_attempt(kernel: int, failure: Failure, *, is_void: bool = False) -> Attempt:
@@ -38,6 +51,7 @@ class Isolator:
         # The problem of the child's last job; None while it is fresh.
         self._last_problem: Problem | None = None
         self._leaked_bytes = 0
+        self._is_running_ahead = False
         self._memory_share_bytes = psutil.virtual_memory().total // (2 * seat.workers_on_node)
         self._closing = threading.Event()
         self.info: WorkerInfo | None = None
@@ -77,20 +91,21 @@ class Isolator:
                 raise
             return Failure(0, Status.ERROR, str(error))
 
-    def run(self, job: Job, problem: Problem, kernels: Sequence[Kernel]) -> list[Attempt]:
-        """A finalist that fails for good is dropped, and the round is held again without it."""
+    def run(self, task: Task, upcoming: Task | None = None) -> list[Attempt]:
+        """A finalist that fails for good is dropped, and the round is held again without it.
+
+        `upcoming` must be the next task to run. The child may start on it before this call returns.
+        """
+        job, problem, kernels = task
         remaining = list(job.kernels)
         attempts: list[Attempt] = []
         failures: Counter[int] = Counter()
         while True:
             child = self.child()
-            is_fresh, held_bytes = self._last_problem is None, child.resident_bytes
-            chosen = [kernels[index] for index in remaining]
-            answer = child.call(
-                "measure", job.purpose, problem, chosen, job.best_us, timeout_s=self._setup.timeout_s
+            is_fresh = self._last_problem is None
+            answer = self._measure(
+                child, Task(job._replace(kernels=tuple(remaining)), problem, kernels), upcoming
             )
-            if self._is_leaking(problem, held_bytes, child.resident_bytes) or _may_be_poisoned(answer):
-                child.close()
             if not isinstance(answer, Failure):
                 return attempts + [attempt._replace(kernel=remaining[attempt.kernel]) for attempt in answer]
             if not remaining:  # the built-in health check
@@ -112,11 +127,27 @@ class Isolator:
             if not remaining:
                 return attempts
 
+    def _measure(self, child: Child, task: Task, upcoming: Task | None) -> list[Attempt] | Failure:
+        held_bytes = child.resident_bytes
+        if not self._is_running_ahead:
+            child.send("measure", *task.request())
+        self._is_running_ahead = False
+        # A child that has begun to grow must be free to be replaced after this job.
+        if upcoming and self._leaked_bytes < _LEAK_LIMIT_BYTES / 8 and held_bytes < self._memory_share_bytes:
+            child.send_ahead("measure", *upcoming.request())
+            self._is_running_ahead = True
+        answer = child.receive(self._setup.timeout_s)
+        self._is_running_ahead &= not isinstance(answer, Failure)
+        is_leaking = self._is_leaking(task.problem, held_bytes, child.resident_bytes)
+        if _may_be_poisoned(answer) or (is_leaking and not self._is_running_ahead):
+            child.close()
+        return answer
+
     def _failing_alone(
         self, job: Job, problem: Problem, kernels: Sequence[Kernel], suspects: list[int]
     ) -> list[Attempt]:
         alone = (job._replace(purpose=Purpose.SEARCH, kernels=(kernel,)) for kernel in suspects)
-        attempts = [self.run(single, problem, kernels)[-1] for single in alone]
+        attempts = [self.run(Task(single, problem, kernels))[-1] for single in alone]
         return [attempt for attempt in attempts if attempt.status != Status.OK]
 
     def _is_leaking(self, problem: Problem, before_bytes: int, after_bytes: int) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from kerneloracle.collector.runner import masks
 from kerneloracle.collector.runner.child import Zygote
 from kerneloracle.collector.runner.compile_ahead import CompileAhead, Compiled
-from kerneloracle.collector.runner.isolation import Isolator, failed_attempt
+from kerneloracle.collector.runner.isolation import Isolator, Task, failed_attempt
 from kerneloracle.collector.runner.messages import Failure, Job, Outcome, Seat, WorkerInfo, WorkerSetup
 from kerneloracle.schema.errors import OracleError
 from kerneloracle.schema.records import Kernel, Problem, Purpose
@@ -108,7 +108,7 @@ class Worker:
                     return
                 job, builds = self._queue[0]
             try:
-                outcome = self._run(job, builds)
+                outcome = self._run(job, builds, self._upcoming())
             except Exception as error:
                 with self._wants_jobs:
                     self._fault = error
@@ -121,7 +121,21 @@ class Worker:
                 if len(self._queue) <= self._low_water:
                     self._wants_jobs.notify()
 
-    def _run(self, job: Job, builds: _Builds) -> Outcome:
+    def _task(self, job: Job) -> Task:
+        problems, kernels = self._plans[job.plan]
+        return Task(job, problems[job.problem], kernels)
+
+    def _upcoming(self) -> Task | None:
+        """The second job of the queue, if it is sure to reach the device as it is."""
+        if len(self._queue) < 2:
+            return None
+        job, builds = self._queue[1]
+        is_built = all(
+            build.done() and not build.exception() and not build.result().failure for build in builds.values()
+        )
+        return self._task(job) if is_built else None
+
+    def _run(self, job: Job, builds: _Builds, upcoming: Task | None) -> Outcome:
         built = {index: build.result() for index, build in builds.items()}
         compile_s = sum(compiled.seconds for compiled in built.values())
         unbuilt = [
@@ -132,7 +146,6 @@ class Worker:
             job = job._replace(kernels=tuple(index for index in job.kernels if index not in failed))
             if job.purpose != Purpose.FINAL or not job.kernels:
                 return Outcome(unbuilt, 0.0, compile_s)
-        problems, kernels = self._plans[job.plan]
         started = time.perf_counter()
-        attempts = self._isolator.run(job, problems[job.problem], kernels)
+        attempts = self._isolator.run(self._task(job), upcoming)
         return Outcome(unbuilt + attempts, time.perf_counter() - started, compile_s)

@@ -11,6 +11,7 @@ import contextlib
 import ctypes
 import importlib
 import os
+import pickle
 import resource
 import signal
 import socket
@@ -26,6 +27,7 @@ import psutil
 
 from kerneloracle.collector.runner.heartbeat import Heartbeat
 from kerneloracle.collector.runner.host import KernelHost
+from kerneloracle.collector.runner.messages import Failure
 from kerneloracle.schema.errors import OracleError
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -112,10 +114,15 @@ def _serve(connection_descriptor: int, heartbeat_descriptor: int, output_descrip
         os.sched_setaffinity(0, cores)
     else:
         os.nice(5)  # a compiler gives way to the processes that are timing
-    process = psutil.Process()
+    memory = os.open("/proc/self/statm", os.O_RDONLY)
+    value = None
     while True:
-        method, arguments = connection.recv()
-        connection.send((*_answer(host, method, arguments), process.memory_info().rss))
+        method, arguments, is_ahead = connection.recv()
+        if is_ahead and isinstance(value, Failure):
+            continue
+        value, error = _answer(host, method, arguments)
+        resident_bytes = int(os.pread(memory, 64, 0).split()[1]) * resource.getpagesize()
+        connection.send_bytes(pickle.dumps((value, error, resident_bytes)))
 
 
 def _answer(host: KernelHost, method: str, arguments: tuple[Any, ...]) -> tuple[Any, OracleError | None]:

@@ -11,7 +11,7 @@ from kerneloracle.collector.strategies.base import Pair, Strategy
 
 
 class Exhaustive(Strategy):
-    """Each worker keeps to one problem, whose kernels come shuffled so that none always meets a cold device."""
+    """A worker keeps to one problem, whose kernels are shuffled so that none always meets a cold device."""
 
     def __init__(self, plan: Plan, seed: int) -> None:
         self._plan = plan

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -51,14 +52,17 @@ def run_inline(
 
 
 @contextmanager
-def _rare_garbage_collection() -> Iterator[None]:
-    """A driver makes millions of small tuples and no cycles; by default they are scanned over and over."""
-    thresholds = gc.get_threshold()
+def _tuned_interpreter() -> Iterator[None]:
+    thresholds, switch_interval_s = gc.get_threshold(), sys.getswitchinterval()
+    # A driver makes millions of small tuples and no cycles; by default they are scanned over and over.
     gc.set_threshold(200_000)
+    # The writer and a guided refit give up the GIL at every call into C, and would wait 5 ms to get it back.
+    sys.setswitchinterval(0.0002)
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
+        sys.setswitchinterval(switch_interval_s)
 
 
 class Sweep(SweepObserver):
@@ -97,7 +101,7 @@ class Sweep(SweepObserver):
             setup = WorkerSetup(request.backends, request.timeout_s, request.cache, secrets.token_hex(8))
             pool = Pool(start_executor(), request.placement, setup, self.note)
             driver = Driver(pool, self._writer, campaigns_for, self)
-            with _rare_garbage_collection():
+            with _tuned_interpreter():
                 driver.run()
             plans = [campaign.report() for campaign in self._campaigns]
             report = SweepReport(

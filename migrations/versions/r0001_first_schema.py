@@ -64,7 +64,8 @@ _VIEWS = {
     "failures": _RESULTS.format(columns="r.error") + " AND r.status <> 'ok'",
     "oracle_history": _WINNERS.format(columns=""),
     "oracle_best": _WINNERS.format(columns=f", EXISTS ({_NEWER_STACK}) AS is_stale")
-    + f" WHERE NOT EXISTS ({_NEWER_STACK} AND later.problem_id = r.problem_id AND later.kernel_id IS NOT NULL)",
+    + f" WHERE NOT EXISTS ({_NEWER_STACK} AND later.problem_id = r.problem_id"
+    + " AND later.kernel_id IS NOT NULL)",
 }
 
 

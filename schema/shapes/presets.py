@@ -6,7 +6,7 @@ PRESETS: dict[str, tuple[str, ...]] = {
     # The default on a CPU: quick, and varied enough for different kernels to win.
     "small": ("m=1|8|32|128|256,n=64,k=256", "m=1|8|32|128|256,n=256,k=64|256", "m=512,n=512,k=512"),
     "squares": tuple(f"m={size},n={size},k={size}" for size in (64, 128, 256, 512, 1024, 2048, 4096)),
-    # The default on a GPU: QKV, output, gate and up, and down projections of 8B and 70B (tensor parallel 8) Llamas.
+    # The default on a GPU: the four projections of an 8B Llama, and of a 70B at tensor parallel 8.
     "llm": (
         f"{_LLM_TOKENS},n=6144|4096|28672,k=4096",
         f"{_LLM_TOKENS},n=4096,k=14336",

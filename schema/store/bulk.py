@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import sqlite3
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from kerneloracle.schema.store.columns import Columns, num_rows
 _KEYS_PER_STATEMENT = 5_000
 _ROWS_PER_CHUNK = 50_000
 # SQLite runs one statement of many rows much faster than many statements. Old builds allow 999 values.
-_VALUES_PER_STATEMENT = 990
+_VALUES_PER_STATEMENT = 8_000 if sqlite3.sqlite_version_info >= (3, 32) else 990
 _NUMPY_TYPES = {int: np.int64, float: np.float64, bool: np.bool_, str: object}
 
 
@@ -67,7 +68,8 @@ def _insert_sqlite(cursor: Any, table: str, columns: Columns) -> None:
     if end:
         statement = head + ",".join([row] * (step // width))
         cursor.executemany(statement, (flat[start : start + step] for start in range(0, end, step)))
-    cursor.executemany(head + row, (flat[start : start + width] for start in range(end, len(flat), width)))
+    if rest := flat[end:]:
+        cursor.execute(head + ",".join([row] * (len(rest) // width)), rest)
 
 
 def _as_csv(columns: Columns) -> memoryview:
