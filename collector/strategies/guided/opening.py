@@ -9,6 +9,7 @@ import numpy as np
 
 from kerneloracle.collector.plan import PairState, Plan
 from kerneloracle.collector.strategies.base import Pair
+from kerneloracle.collector.strategies.guided.neighbourhoods import largest
 from kerneloracle.collector.strategies.guided.unclaimed import Unclaimed
 
 # After this many failures a problem may well have no valid kernel. It no longer holds up the others.
@@ -98,5 +99,6 @@ class Opening:
         winners = self._winners[problem].tolist() if self._winners else []
         for favourite in reversed([*winners[:1], *self._baselines, *winners[1:]]):
             merit[kernels == favourite] = merit.max(initial=0) + 1
-        best = np.argsort(-merit)[:count]
+        best = largest(merit, count)
+        best = best[np.argsort(-merit[best])]
         return [(problem, kernel) for kernel in kernels[best].tolist()]

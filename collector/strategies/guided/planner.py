@@ -17,13 +17,15 @@ from kerneloracle.collector.strategies.guided.gaussian_process import Covariance
 from kerneloracle.collector.strategies.guided.neighbourhoods import Neighbourhoods, largest
 from kerneloracle.collector.strategies.guided.space import Space
 from kerneloracle.collector.strategies.guided.unclaimed import Unclaimed
-from kerneloracle.schema.store.columns import Columns, take
+from kerneloracle.schema.store.columns import Columns, concat, take
 
 _RESULTS_PER_GROUP = 600
 _MIN_GROUP_SIZE, _MAX_GROUP_SIZE = 6, 32
 # Beyond this, groups grow rather than multiply: a refit that takes minutes would go stale.
 _MANY_GROUPS = 100
 _FINALISTS_PER_GROUP = 500
+# Choosing pairs jointly takes cubic time. The spare end of a long live round goes by promise alone.
+_MAX_BATCH_PER_GROUP = 400
 _RESULTS_PER_STEP = 350
 _FIRST_LEARNING_STEPS, _LEARNING_STEPS = 30, 6
 # A problem's candidates in one round: last round's best, kernels like its best, what does well on similar
@@ -131,20 +133,26 @@ class Planner:
             rows = np.flatnonzero(problem == member)
             self._kept[member] = kernel[rows[largest(promise[rows], _KEPT_CANDIDATES)]]
 
-        finalists = largest(promise, _FINALISTS_PER_GROUP + size)
+        batch_size = min(size, _MAX_BATCH_PER_GROUP)
+        by_promise = np.argsort(-promise)
+        spares = by_promise[_FINALISTS_PER_GROUP + batch_size :][: size - batch_size]
+        tail = {"problem": problem[spares], "kernel": kernel[spares], "gain": np.zeros(len(spares))}
+        tail["priority"] = -1.0 - np.arange(len(spares))
+        finalists = largest(promise, _FINALISTS_PER_GROUP + batch_size)
         problem, kernel, importance = problem[finalists], kernel[finalists], importance[finalists]
         neglect = 1 / knowledge.progress.num_measured[problem] ** _FAIRNESS
         worth = importance * neglect / self._costs.relative(problem, kernel)
         covariance = posterior.joint_covariance(points[finalists], problem)
         batch = choose_batch(
-            Forecast(problem, speed[finalists], covariance, posterior.noise_variance, worth), size
+            Forecast(problem, speed[finalists], covariance, posterior.noise_variance, worth), batch_size
         )
-        return {
+        head = {
             "problem": problem[batch.chosen],
             "kernel": kernel[batch.chosen],
             "priority": batch.priority,
             "gain": batch.lasting_gain * importance[batch.chosen],
         }
+        return concat(head, tail)
 
     def _candidates(self, group: np.ndarray, results: Evidence, size: int) -> tuple[np.ndarray, np.ndarray]:
         space = self._space

@@ -31,7 +31,7 @@ _GROWTH = 0.1
 _MIN_ROUND, _FEW_PROBLEMS = 4, 128
 # Devices wait for a refit only if they would otherwise spend more than this share of the sweep on one fit.
 _MAX_SHARE_PER_FIT = 0.25
-_GUESSES_AT_ONCE = 64
+_GUESSES_AT_ONCE = 256
 
 
 def guided_strategy(
