@@ -63,11 +63,11 @@ class Isolator:
         for pause_s in _START_PAUSES_S:
             if self._closing.wait(pause_s):
                 raise OracleError("The worker is closing.")
-            self._child = Child(
+            self._child = child = Child(
                 self._zygote, environ={}, cores=self._cores, shows_output=self._seat.shows_kernel_output
             )
             self._last_problem, self._leaked_bytes = None, 0
-            info = self._open_device(self._child)
+            info = self._open_device(child)
             if not isinstance(info, Failure) or info.status == Status.TIMEOUT:
                 break
         if isinstance(info, Failure):
@@ -78,7 +78,7 @@ class Isolator:
                 f"It now finds {info.card} with {info.stack}, "
                 f"where it had {self.info.card} with {self.info.stack}."
             )
-        return self._child
+        return child
 
     def _open_device(self, child: Child) -> WorkerInfo | Failure:
         """The first time includes importing torch, and an error is final. Later, a GPU may be resetting."""

@@ -49,8 +49,8 @@ def probe_gpu() -> Card:
         )
     properties = torch.cuda.get_device_properties(0)
     hardware_id = str(getattr(properties, "uuid", "")).strip("0-") and str(properties.uuid)
-    pci = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
-    if None not in pci:  # partitions of one card can share either
+    pci = [getattr(properties, f"pci_{part}_id", -1) for part in ("domain", "bus", "device")]
+    if -1 not in pci:  # partitions of one card can share either
         address = "{:04x}:{:02x}:{:02x}".format(*pci)
         hardware_id = f"{hardware_id}@{address}" if hardware_id else address
     runtime = f"rocm {torch.version.hip}" if torch.version.hip else f"cuda {torch.version.cuda}"
